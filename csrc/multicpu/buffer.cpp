@@ -1,0 +1,77 @@
+#include "buffer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <new>
+
+#include "queue.h"
+
+namespace multicpu {
+namespace {
+
+std::atomic<uint64_t> next_id{0};
+
+MemoryUse AddToUse(int device, int64_t bytes) {
+  // Never freed: torch_xla drops buffers from static destructors.
+  static auto* mutex = new std::mutex;
+  static auto* uses = new std::map<int, MemoryUse>;
+  std::lock_guard lock(*mutex);
+  MemoryUse& use = (*uses)[device];
+  use.bytes += bytes;
+  use.peak_bytes = std::max(use.peak_bytes, use.bytes);
+  return use;
+}
+
+}  // namespace
+
+MemoryUse MemoryUseOf(int device) { return AddToUse(device, 0); }
+
+std::shared_ptr<void> AllocateAligned(size_t bytes) {
+  return {::operator new(std::max<size_t>(bytes, 1), std::align_val_t{kAlignment}),
+          [](void* memory) { ::operator delete(memory, std::align_val_t{kAlignment}); }};
+}
+
+Buffer::Buffer(Shape shape, int device, std::shared_ptr<Event> ready)
+    : id(next_id++), shape(std::move(shape)), device(device), ready(std::move(ready)) {}
+
+Buffer::Buffer(Shape shape, int device, std::shared_ptr<const void> memory)
+    : id(next_id++),
+      shape(std::move(shape)),
+      device(device),
+      ready(Event::Completed()),
+      host_memory(std::move(memory)),
+      data_(host_memory.get()) {
+  Allocate();
+}
+
+Buffer::~Buffer() {
+  if (allocated_) AddToUse(device, -static_cast<int64_t>(shape.bytes));
+  Queue::Get().ReleaseBuffer(id, shape.bytes);
+}
+
+void Buffer::Allocate() {
+  allocated_ = true;
+  AddToUse(device, shape.bytes);
+}
+
+void Buffer::Donate() {
+  std::lock_guard lock(mutex_);
+  donated_ = true;
+}
+
+bool Buffer::IsDonated() {
+  std::lock_guard lock(mutex_);
+  return donated_;
+}
+
+Failure Buffer::Read(void* destination) {
+  if (Failure failure = ready->Await()) return failure;
+  std::lock_guard lock(mutex_);
+  if (donated_) return kDonatedMessage;
+  if (shape.bytes) std::memcpy(destination, data_, shape.bytes);
+  return {};
+}
+
+}  // namespace multicpu

@@ -1,0 +1,20 @@
+class HostMemory:
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Job:
+    program: int
+    devices: list[int]
+    refusal: str | None
+    arguments: list[list[int]]
+    outputs: list[list[int]]
+    def upload(self, row: int, position: int) -> tuple[HostMemory, int, list[int]]: ...
+    def set_addresses(self, row: int, addresses: list[int]) -> None: ...
+    def finish(self, failure: str | None) -> None: ...
+
+class Errands:
+    job: Job | None
+    released_buffers: list[int]
+    released_programs: list[int]
+
+def next_errands() -> Errands | None: ...
+def close() -> None: ...

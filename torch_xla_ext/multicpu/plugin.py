@@ -1,0 +1,37 @@
+"""The object that torch_xla finds through the `torch_xla.plugins` entry point.
+
+Every `import torch_xla` loads this module, whatever the device, so it imports little.
+"""
+
+import os
+
+from torch_xla.experimental import plugins
+
+from torch_xla_ext import _versions
+from torch_xla_ext.multicpu import layout
+
+
+class MultiCpuPlugin(plugins.DevicePlugin):
+    def library_path(self) -> str:
+        _versions.require_supported_torch()
+        _versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
+        from torch_xla_ext.multicpu import _bridge
+
+        return _bridge.__file__
+
+    def physical_chip_count(self) -> int:
+        return layout.host_device_count(default=2)
+
+    def host_index(self) -> int:
+        return int(os.environ.get("GROUP_RANK", 0))
+
+    def configure_single_process(self) -> None:
+        # torch_xla also calls this for a torchrun job with one process on each host.
+        if "RANK" not in os.environ:
+            os.environ["CPU_NUM_DEVICES"] = "1"
+
+    def abort_collectives(self, reason: str) -> None:
+        """Make running and later collectives fail, which frees a stalled device."""
+        from torch_xla_ext.multicpu import runtime
+
+        runtime.abort_collectives(reason)

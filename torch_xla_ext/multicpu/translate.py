@@ -1,0 +1,100 @@
+"""Turns torch_xla's HLO into the StableHLO that jaxlib compiles, restoring what that step loses."""
+
+import re
+
+from jaxlib import _jax
+
+from torch_xla_ext import _protobuf as pb
+
+# Field numbers in XLA's hlo.proto and xla_data.proto.
+_MODULE_COMPUTATIONS, _MODULE_SIGNATURE, _MODULE_ALIASES, _MODULE_DONORS = 3, 4, 8, 18
+_INSTRUCTIONS = 2
+_NAME, _OPCODE, _SHAPE, _ID, _OPERANDS = 1, 2, 3, 35, 36
+_ELEMENT_TYPE, _DIMENSIONS, _LAYOUT = 2, 3, 5
+
+_COLLECTIVES = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
+
+
+def _with_scalar_indices(computation: bytes) -> bytes:
+    """Reshape each dynamic slice's one-element index to a scalar, as StableHLO requires."""
+    if b"dynamic-slice" not in computation and b"dynamic-update-slice" not in computation:
+        return computation
+    instructions = pb.submessages(computation, _INSTRUCTIONS)
+    by_id = {pb.integer(instruction, _ID): instruction for instruction in instructions}
+    free_id = max(by_id) + (1 << 30)
+    result = []
+    for instruction in instructions:
+        opcode = pb.submessage(instruction, _OPCODE)
+        if first_index := {b"dynamic-slice": 1, b"dynamic-update-slice": 2}.get(opcode):
+            operands = pb.integers(instruction, _OPERANDS)
+            for position in range(first_index, len(operands)):
+                shape = pb.submessage(by_id[operands[position]], _SHAPE)
+                if pb.integers(shape, _DIMENSIONS) != [1]:
+                    continue
+                free_id += 1
+                scalar = pb.encode((_ELEMENT_TYPE, pb.integer(shape, _ELEMENT_TYPE)), (_LAYOUT, b""))
+                result.append(
+                    pb.encode(
+                        (_NAME, f"reshape.{free_id}"),
+                        (_OPCODE, "reshape"),
+                        (_SHAPE, scalar),
+                        (_ID, free_id),
+                        (_OPERANDS, operands[position]),
+                    )
+                )
+                operands[position] = free_id
+            instruction = pb.replace(instruction, (_OPERANDS, operands))
+        result.append(instruction)
+    return pb.replace(computation, (_INSTRUCTIONS, result))
+
+
+def _positions(entries: list[bytes], number_field: int, index_field: int) -> list[int]:
+    """The argument that each entry names. Very long argument lists come as one tuple."""
+    return [(pb.integers(e, index_field) or [pb.integer(e, number_field)])[0] for e in entries]
+
+
+def _with_donors(stablehlo: bytes, donors: list[int]) -> bytes:
+    from jax.interpreters import mlir
+
+    ir = mlir.ir
+    with mlir.make_ir_context():
+        module = ir.Module.parse(stablehlo)
+        main = ir.SymbolTable(module.operation)["main"]
+        if "arg_attrs" in main.attributes:
+            marks = [{a.name: a.attr for a in ir.DictAttr(d)} for d in main.attributes["arg_attrs"]]
+        else:
+            marks = [{} for _ in main.arguments]
+        for position in donors:
+            marks[position]["jax.buffer_donor"] = ir.BoolAttr.get(True)
+        main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(m) for m in marks])
+        return bytes(mlir.module_to_bytecode(module))
+
+
+def to_stablehlo(module: bytes) -> bytes:
+    computations = [_with_scalar_indices(c) for c in pb.submessages(module, _MODULE_COMPUTATIONS)]
+    stablehlo = _jax.mlir.hlo_to_stablehlo(pb.replace(module, (_MODULE_COMPUTATIONS, computations)))
+    donors = _positions(pb.submessages(pb.submessage(module, _MODULE_DONORS), 1), 1, 2)
+    return _with_donors(stablehlo, donors) if donors else bytes(stablehlo)
+
+
+def donated_arguments(optimized: bytes) -> list[int]:
+    """The arguments whose memory a compiled module reuses for its outputs."""
+    return _positions(pb.submessages(pb.submessage(optimized, _MODULE_ALIASES), 1), 2, 3)
+
+
+def with_config(optimized: bytes) -> bytes:
+    """The HloModuleProtoWithConfig from which torch_xla reads a program's shapes and shardings."""
+    return pb.encode((1, optimized), (2, pb.encode((1, pb.submessage(optimized, _MODULE_SIGNATURE)))))
+
+
+def replica_groups(module: bytes, replicas: int) -> list[tuple[int, ...]]:
+    """The sets of replicas that the module's collectives join, in order of first use."""
+    if not re.search(_COLLECTIVES.encode(), module):
+        return []
+    found: list[tuple[int, ...]] = []
+    text = _jax.XlaComputation(module).as_hlo_text()
+    for line in re.findall(rf" (?:{_COLLECTIVES})\(.*", text):
+        listed = re.search(r"replica_groups=\{(\{[\d,{}]*\})\}", line)
+        groups = re.findall(r"\{([\d,]+)\}", listed[1]) if listed else []
+        found += [tuple(map(int, group.split(","))) for group in groups] or [tuple(range(replicas))]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,74 @@
+"""The one thread that runs the bridge's queue on jaxlib's XLA:CPU client."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from torch_xla_ext.multicpu import _bridge, dtypes
+from torch_xla_ext.multicpu.cluster import Cluster
+from torch_xla_ext.multicpu.program import Program
+
+
+class Worker(threading.Thread):
+    """Owns every jaxlib array. Other threads only add to `programs`."""
+
+    def __init__(self, client: Any, cluster: Cluster | None) -> None:
+        # A daemon, or the interpreter would wait for it before running the hook that stops it.
+        super().__init__(name="multicpu-worker", daemon=True)
+        self.programs: dict[int, Program] = {}
+        self._client = client
+        self._devices = client.local_devices()
+        self._cluster = cluster
+        self._arrays: dict[int, Any] = {}
+
+    def run(self) -> None:
+        while errands := _bridge.next_errands():
+            for buffer in errands.released_buffers:
+                self._arrays.pop(buffer, None)
+            for program in errands.released_programs:
+                del self.programs[program]
+            if job := errands.job:
+                job.finish(self._attempt(job))
+            del errands, job
+
+    def _attempt(self, job: _bridge.Job) -> str | None:
+        program = self.programs[job.program]
+        cluster = self._cluster if program.meetings else None
+        failure = job.refusal
+        if failure is None and cluster and cluster.severed:
+            failure = cluster.severed
+        if failure is None:
+            try:
+                if cluster:
+                    for name, processes in program.meetings.items():
+                        cluster.meet(name, processes)
+                self._execute(program.executable(job.devices), job)
+                return None
+            except Exception as error:
+                failure = (cluster and cluster.severed) or f"MULTICPU execution failed: {error}"
+        if cluster:  # The peers would wait for this process for good.
+            cluster.sever(failure)
+        return failure
+
+    def _upload(self, job: _bridge.Job, row: int, position: int) -> Any:
+        memory, code, dims = job.upload(row, position)
+        view = np.frombuffer(memory, dtypes.BY_CODE[code]).reshape(dims)
+        return self._client.buffer_from_pyval(view, self._devices[job.devices[row]])
+
+    def _execute(self, executable: Any, job: _bridge.Job) -> None:
+        arrays = self._arrays
+        rows = []
+        for row, buffers in enumerate(job.arguments):
+            for position, buffer in enumerate(buffers):
+                if buffer not in arrays:
+                    arrays[buffer] = self._upload(job, row, position)
+            rows.append([arrays[buffer] for buffer in buffers])
+        arguments = rows[0] if len(rows) == 1 else [list(s) for s in zip(*rows, strict=True)]
+        results = executable.execute_sharded(arguments).disassemble_into_single_device_arrays()
+        for row, buffers in enumerate(job.outputs):
+            outputs = [shards[row] for shards in results]
+            for output in outputs:
+                output.block_until_ready()
+            arrays.update(zip(buffers, outputs, strict=True))
+            job.set_addresses(row, [output.unsafe_buffer_pointer() for output in outputs])
