@@ -18,3 +18,4 @@ endfunction()
 
 add_extension(_bridge multicpu)
 target_include_directories(_bridge SYSTEM PRIVATE "${PJRT_INCLUDE_DIR}")
+add_extension(_native guard)

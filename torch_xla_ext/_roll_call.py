@@ -63,7 +63,8 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
 def exchange(store: dist.Store, name: str, rank: int, size: int, value: Any) -> list[Any]:
     """Every rank's JSON value, in rank order, through a store that `meet` returned."""
     store.set(f"{name}/{rank}", json.dumps(value))
-    return [json.loads(text) for text in store.multi_get([f"{name}/{r}" for r in range(size)])]
+    texts = store.multi_get([f"{name}/{r}" for r in range(size)])  # type: ignore[attr-defined]
+    return [json.loads(text) for text in texts]
 
 
 def choose_address(store: dist.Store, rank: int, size: int) -> str:

@@ -1,11 +1,13 @@
 """The versions that this package supports, checked without importing anything."""
 
+import functools
 import importlib.metadata
 
 _SERIES = "2.9"
 _JAXLIB = "0.7.1"
 
 
+@functools.cache
 def installed(distribution: str) -> str | None:
     try:
         return importlib.metadata.version(distribution)
@@ -18,9 +20,13 @@ def _found(distribution: str) -> str:
     return f"{distribution} {version}" if version else f"no {distribution}"
 
 
+def supports_torch(version: str) -> bool:
+    return version.startswith(f"{_SERIES}.")
+
+
 def require_supported_torch() -> None:
     names = ("torch", "torch_xla")
-    if not all((installed(name) or "").startswith(f"{_SERIES}.") for name in names):
+    if not all(supports_torch(installed(name) or "") for name in names):
         raise ImportError(
             f"torch_xla_ext needs torch {_SERIES} and torch_xla {_SERIES} but found "
             f"{' and '.join(map(_found, names))}, so run "

@@ -18,7 +18,8 @@ bool IsRowMajor(const Upload& upload, size_t item_bytes) {
 }
 
 // Returns the end of what it wrote.
-char* CopyStrided(const Upload& upload, size_t item_bytes, size_t axis, const char* from, char* to) {
+char* CopyStrided(const Upload& upload, size_t item_bytes, size_t axis, const char* from,
+                  char* to) {
   if (axis == upload.num_dims) return static_cast<char*>(mempcpy(to, from, item_bytes));
   for (int64_t i = 0; i < upload.dims[axis]; ++i) {
     to = CopyStrided(upload, item_bytes, axis + 1, from + i * upload.byte_strides[axis], to);
@@ -92,7 +93,8 @@ void AddBufferCalls(PJRT_Api& api) {
   // As on a TPU, the host reaches the bytes only through a transfer.
   PJRT_CALL(PJRT_Buffer_IsOnCpu, { a->is_on_cpu = false; });
   PJRT_CALL(PJRT_Buffer_ReadyEvent, { a->event = new PJRT_Event{a->buffer->buffer->ready}; });
-  PJRT_CALL(PJRT_Buffer_CopyToDevice, { a->dst_buffer = CopyTo(*a->buffer->buffer, a->dst_device); });
+  PJRT_CALL(PJRT_Buffer_CopyToDevice,
+            { a->dst_buffer = CopyTo(*a->buffer->buffer, a->dst_device); });
   PJRT_CALL(PJRT_Buffer_CopyToMemory,
             { a->dst_buffer = CopyTo(*a->buffer->buffer, a->dst_memory->device); });
   // Waits here, where the GIL can be let go, and not in the caller's wait for the event.

@@ -54,7 +54,8 @@ void AddExecutableCalls(PJRT_Api& api) {
     a->num_addressable_devices = a->executable->client->local_devices.size();
   });
   PJRT_CALL(PJRT_Executable_Destroy, { delete a->executable; });
-  PJRT_CALL(PJRT_Executable_NumOutputs, { a->num_outputs = a->executable->program->outputs.size(); });
+  PJRT_CALL(PJRT_Executable_NumOutputs,
+            { a->num_outputs = a->executable->program->outputs.size(); });
   // The caller asks for the size first, with no buffer.
   PJRT_CALL(PJRT_Executable_OptimizedProgram, {
     const std::string& module = a->executable->program->optimized_module;

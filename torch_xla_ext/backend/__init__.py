@@ -1,0 +1,1 @@
+"""The adapter between torch.distributed and the layers below."""

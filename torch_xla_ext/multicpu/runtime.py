@@ -57,9 +57,13 @@ class _Runtime:
         devices = self.client.devices()
         options = _jax.CompileOptions()
         options.num_replicas = len(devices)
-        options.device_assignment = _jax.DeviceAssignment.create(np.array([[d.id] for d in devices]))
+        options.device_assignment = _jax.DeviceAssignment.create(
+            np.array([[d.id] for d in devices])
+        )
         module = _jax.hlo_module_from_text(_JOIN_ALL).as_serialized_hlo_module_proto()
-        executable = self.client.compile_and_load(_jax.mlir.hlo_to_stablehlo(module), devices, options)
+        executable = self.client.compile_and_load(
+            _jax.mlir.hlo_to_stablehlo(module), devices, options
+        )
         cluster.meet(",".join(map(str, range(len(devices)))), range(processes))
         for shard in executable.execute_sharded([]).disassemble_into_single_device_arrays()[0]:
             shard.block_until_ready()

@@ -32,7 +32,9 @@ def _with_scalar_indices(computation: bytes) -> bytes:
                 if pb.integers(shape, _DIMENSIONS) != [1]:
                     continue
                 free_id += 1
-                scalar = pb.encode((_ELEMENT_TYPE, pb.integer(shape, _ELEMENT_TYPE)), (_LAYOUT, b""))
+                scalar = pb.encode(
+                    (_ELEMENT_TYPE, pb.integer(shape, _ELEMENT_TYPE)), (_LAYOUT, b"")
+                )
                 result.append(
                     pb.encode(
                         (_NAME, f"reshape.{free_id}"),
@@ -84,7 +86,9 @@ def donated_arguments(optimized: bytes) -> list[int]:
 
 def with_config(optimized: bytes) -> bytes:
     """The HloModuleProtoWithConfig from which torch_xla reads a program's shapes and shardings."""
-    return pb.encode((1, optimized), (2, pb.encode((1, pb.submessage(optimized, _MODULE_SIGNATURE)))))
+    return pb.encode(
+        (1, optimized), (2, pb.encode((1, pb.submessage(optimized, _MODULE_SIGNATURE))))
+    )
 
 
 def replica_groups(module: bytes, replicas: int) -> list[tuple[int, ...]]:

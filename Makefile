@@ -1,0 +1,46 @@
+# Every target sets up what it needs in $(VENV). PYTHON must be 3.11 or 3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CSRC := $(wildcard csrc/*/*.cpp csrc/*/*.h)
+
+# Off a TPU, libtpu would otherwise query a cloud metadata server.
+export TPU_SKIP_MDS_QUERY := 1
+export PJRT_DEVICE ?= MULTICPU
+# torch_xla links to libpython, which pyenv and uv keep outside the loader's path.
+LIBPYTHON := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
+export LD_LIBRARY_PATH := $(LIBPYTHON)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/evaluate.py $(FILE)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run -Werror $(CSRC)
+	CXXFLAGS=-Werror $(BIN)/python setup.py -q build_ext -t build/lint -b build/lint
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CSRC)
+
+$(VENV)/.package: pyproject.toml setup.py CMakeLists.txt $(CSRC)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q torch==2.9.0 -e ".[cpu]"
+	touch $@
+
+$(VENV)/.examples: $(VENV)/.package examples/requirements.txt
+	$(BIN)/python -m pip install -q -r examples/requirements.txt
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.examples requirements-dev.txt
+	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,48 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "beacon.h"
+#include "probe.h"
+#include "watchdog.h"
+
+namespace py = pybind11;
+
+namespace guard {
+
+PYBIND11_MODULE(_native, m) {
+  m.def("record", [](std::string call) { Activity::Get().Record(std::move(call)); });
+  m.def("add_waiting", [](int change) { Activity::Get().waiting += change; });
+
+  py::class_<Beacon>(m, "Beacon")
+      .def(py::init<int, std::string>())
+      .def("stop", &Beacon::Stop)
+      .def("enter", [](Beacon& self, int64_t number) { self.entered = number; })
+      .def_property("verdict", &Beacon::Verdict, &Beacon::SetVerdict);
+
+  py::class_<Status>(m, "Status")
+      .def_property_readonly("gone",
+                             [](Status& self) { return self.state == Status::State::kGone; })
+      .def_property_readonly("silent",
+                             [](Status& self) { return self.state == Status::State::kSilent; })
+      .def_readonly("entered", &Status::entered)
+      .def_readonly("waiting", &Status::waiting)
+      .def_readonly("history", &Status::history)
+      .def_readonly("verdict", &Status::verdict);
+
+  m.def("probe", [](const std::vector<Address>& beacons, const std::string& token,
+                    const std::string& verdict, double seconds) {
+    // No guard object: at exit, taking the GIL back unwinds a daemon thread, which a destructor
+    // would turn into an abort.
+    PyThreadState* thread = PyEval_SaveThread();
+    std::vector<Status> statuses = Probe(beacons, token, verdict, seconds);
+    PyEval_RestoreThread(thread);
+    return statuses;
+  });
+
+  py::class_<Watchdog>(m, "Watchdog")
+      .def(py::init<std::vector<Address>, std::vector<int>, int, std::string>())
+      .def("feed", &Watchdog::Feed)
+      .def("stop", &Watchdog::Stop);
+}
+
+}  // namespace guard

@@ -1,0 +1,29 @@
+"""Makes pytest's process the warm parent from which ranks fork. It never starts a runtime."""
+
+import os
+
+os.environ.update(
+    PJRT_DEVICE="MULTICPU",
+    TPU_SKIP_MDS_QUERY="1",
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CPU_NUM_DEVICES"):
+    os.environ.pop(name, None)
+
+import hypothesis  # noqa: E402
+import jax.interpreters.mlir  # noqa: E402, F401
+import pytest  # noqa: E402
+import torch_xla  # noqa: E402
+
+import torch_xla_ext.backend.creation  # noqa: E402, F401
+
+pytest.register_assert_rewrite("harness")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def parent_stays_cold():
+    yield
+    assert not torch_xla._XLAC._xla_runtime_is_initialized(), "use XLA tensors only inside ranks"

@@ -1,0 +1,228 @@
+"""Runs test code on real ranks, each a process, with a deadline."""
+
+import contextlib
+import datetime
+import functools
+import inspect
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as met
+
+ROOT = Path(__file__).parent.parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank_main(function, rank, world, folder, env, init):
+    os.setsid()
+    os.environ.update(
+        {name: str(value).format(rank=rank, dir=folder) for name, value in env.items()}
+    )
+    log = os.open(folder / f"log{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
+    try:
+        if init is not None:
+            dist.init_process_group(**init)
+        outcome = pickle.dumps((True, function(rank, world)))
+    except BaseException:
+        outcome = pickle.dumps((False, traceback.format_exc()))
+    (folder / f"partial{rank}").write_bytes(outcome)
+    (folder / f"partial{rank}").rename(folder / f"outcome{rank}")
+    time.sleep(3600)  # A rank that left early would look like a failure to its peers.
+
+
+def _collect(pids, folder, awaited, deadline):
+    results, end = {}, time.monotonic() + deadline
+    while waiting := [rank for rank in awaited if rank not in results]:
+        assert time.monotonic() < end, f"ranks {waiting} did not finish within {deadline} s"
+        time.sleep(0.02)
+        for rank in waiting:
+            if (folder / f"outcome{rank}").exists():
+                passed, results[rank] = pickle.loads((folder / f"outcome{rank}").read_bytes())
+                if not passed:
+                    pytest.fail(f"rank {rank} failed:\n{results[rank]}", pytrace=False)
+            elif ended := os.waitid(os.P_PID, pids[rank], os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                pytest.fail(f"rank {rank} ended with status {ended.si_status}", pytrace=False)
+    return [results.get(rank) for rank in range(len(pids))]
+
+
+def run_ranks(
+    function,
+    world=2,
+    *,
+    backend="xlax",
+    timeout=60,
+    options=None,
+    env=None,
+    victims=(),
+    deadline=180,
+):
+    """Fork `world` ranks as torchrun would start them; return each `function(rank, world)`.
+
+    With `backend=None` the function creates the group itself. `{rank}` and `{dir}`, a folder that
+    the ranks share, are filled in in the values of `env`. Nobody waits for the `victims`.
+    """
+    init = backend and {
+        "backend": backend,
+        "timeout": datetime.timedelta(seconds=timeout),
+        "pg_options": options,
+    }
+    launcher = {
+        "RANK": "{rank}",
+        "LOCAL_RANK": "{rank}",
+        "WORLD_SIZE": world,
+        "LOCAL_WORLD_SIZE": world,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "TORCHELASTIC_RUN_ID": "test",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SHARED_DIR": "{dir}",
+    }
+    pids = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            for rank in range(world):
+                sys.stdout.flush()
+                if pid := os.fork():
+                    pids.append(pid)
+                    continue
+                try:
+                    _rank_main(function, rank, world, folder, launcher | (env or {}), init)
+                finally:
+                    os._exit(1)
+            return _collect(pids, folder, sorted(set(range(world)) - set(victims)), deadline)
+        finally:
+            for pid in pids:
+                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            for log in sorted(folder.glob("log[0-9]*")):
+                if text := log.read_text(errors="replace"):
+                    print(f"--- output of rank {log.name[3:]}\n{text}")
+
+
+def on_ranks(world=2, **settings):
+    """Turn `test(rank, world, *fixtures)` into a test that `run_ranks` runs."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def wrapper(**fixtures):
+            run_ranks(functools.partial(test, **fixtures), world, **settings)
+
+        parameters = list(inspect.signature(test).parameters.values())
+        wrapper.__signature__ = inspect.Signature(parameters[2:])
+        return wrapper
+
+    return decorate
+
+
+def shared_dir():
+    return Path(os.environ["SHARED_DIR"])
+
+
+def own_output():
+    """What this rank has written to stdout and stderr so far."""
+    return (shared_dir() / f"log{os.environ['RANK']}").read_text()
+
+
+def _descendants(pid):
+    with contextlib.suppress(OSError):
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in map(int, listing.read_text().split()):
+                yield from [child, *_descendants(child)]
+
+
+@contextlib.contextmanager
+def started(*command, env=None, **settings):
+    """A process that is killed, with all that it started, when the block ends."""
+    variables = {**os.environ, **(env or {})}
+    process = subprocess.Popen(
+        list(map(str, command)),
+        env={name: str(value) for name, value in variables.items() if value is not None},
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        text=True,
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **settings},
+    )
+    try:
+        yield process
+    finally:
+        # torchrun puts each worker in a session of its own.
+        for pid in list(_descendants(process.pid)) if process.poll() is None else []:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def run(*command, code=0, deadline=240, **settings):
+    """Run a command to its end. A value of None in `env` unsets that variable."""
+    with started(*command, **settings) as process:
+        out, err = process.communicate(timeout=deadline)
+    assert code in (None, process.returncode), f"exit code {process.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def python(*arguments, **settings):
+    return run(sys.executable, *arguments, **settings)
+
+
+def torchrun(world, *arguments, **settings):
+    port = f"--master-port={free_port()}"
+    return python(
+        "-m", "torch.distributed.run", f"--nproc-per-node={world}", port, *arguments, **settings
+    )
+
+
+def to_xla(tensor):
+    """Unlike `.to("xla")`, this also takes float8."""
+    return torch_xla._XLAC._xla_tensors_from_aten([tensor], ["xla:0"])[0]
+
+
+def to_cpu(tensor):
+    """Unlike `.cpu()`, this keeps the imaginary part of complex128."""
+    if tensor.is_complex():
+        return torch.view_as_complex(torch.view_as_real(tensor.detach()).cpu())
+    return tensor.detach().cpu()
+
+
+def same(actual, expected):
+    """Assert equal shape and values. `expected` may be a nested list."""
+    expected = torch.as_tensor(expected, dtype=actual.dtype)
+    torch.testing.assert_close(to_cpu(actual), to_cpu(expected), rtol=0, atol=0, equal_nan=True)
+
+
+def _samples(metric):
+    xm.wait_device_ops()
+    return (met.metric_data(metric) or [0])[0]
+
+
+def compiles():
+    return _samples("CompileTime")
+
+
+def executions():
+    return _samples("ExecuteTime")

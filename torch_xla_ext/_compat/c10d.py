@@ -1,0 +1,137 @@
+"""Thin aliases for private names of torch 2.9. This module must not import torch_xla."""
+
+import datetime
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as _c10d
+
+new_group = _c10d.new_group  # torch_xla replaces `dist.new_group`.
+group_rank = _c10d._canonicalize_group_rank
+
+# Writes in this context leave autograd and version counters alone, as NCCL's do.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+
+
+def sync_view(tensor: torch.Tensor) -> None:
+    """Bring a view up to date with writes to its base."""
+    if torch._is_functional_tensor(tensor):
+        torch._sync(tensor)
+
+
+def backward_pass() -> int | None:
+    """The id of the backward pass that this thread is running."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def register_backend(name: str, create: Callable[..., Any]) -> None:
+    """Register a backend so that torch sees a plugin only while it builds a group of that backend.
+
+    Otherwise any plugin at all leaves a "cpu:gloo" group without its default backend.
+    """
+    dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "xla"])
+    plugin = dist.Backend._plugins.pop(name.upper())
+    build = _c10d._new_process_group_helper
+
+    @functools.wraps(build)
+    def build_group(size: int, rank: int, ranks: Any, backend: str, *args: Any, **kw: Any) -> Any:
+        if not uses_backend(backend, name):
+            return build(size, rank, ranks, backend, *args, **kw)
+        dist.Backend._plugins[name.upper()] = plugin
+        try:
+            return build(size, rank, ranks, dist.Backend(name), *args, **kw)
+        finally:
+            del dist.Backend._plugins[name.upper()]
+
+    _c10d._new_process_group_helper = build_group  # type: ignore[assignment]
+
+
+def uses_backend(backend: object, name: str) -> bool:
+    """Whether a backend string such as "xlax" or "cpu:gloo,xla:xlax" names this backend."""
+    return any(part.split(":")[-1] == name for part in str(backend).lower().split(","))
+
+
+def own_rendezvous(name: str, rendezvous: Callable[..., Iterator[Any]]) -> None:
+    """Let `init_process_group(name)` call `rendezvous(torch's, url, rank, size, timeout=...)`."""
+    original = _c10d.rendezvous
+
+    @functools.wraps(original)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        # torch does not say which backend a rendezvous is for; only its caller knows.
+        if uses_backend(sys._getframe(1).f_locals.get("backend"), name):
+            return rendezvous(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    _c10d.rendezvous = choose
+
+
+def make_gloo(
+    store: dist.Store, rank: int, size: int, address: str, timeout: datetime.timedelta
+) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
+def attach_gloo(group: dist.ProcessGroup, gloo: Any) -> None:
+    """A group keeps its name and its device types in its backends, so it needs one."""
+    kind = dist.ProcessGroup.BackendType.GLOO
+    group._register_backend(torch.device("cpu"), kind, gloo)
+    group._set_default_backend(kind)
+
+
+def source_of(gloo_receive: Any) -> int:
+    return int(gloo_receive._source_rank())
+
+
+def group_named(name: str) -> dist.ProcessGroup | None:
+    return next((group for group, known in _c10d._world.pg_names.items() if known == name), None)
+
+
+def premul_factor(op: Any) -> Any:
+    return op.__getstate__()[1]
+
+
+def collective_options(name: str, **values: Any) -> Any:
+    options = getattr(torch._C._distributed_c10d, f"{name}Options")()
+    for field, value in values.items():
+        setattr(options, field, value)
+    return options
+
+
+_libraries: list[torch.library.Library] = []
+
+
+def override_xla_kernel(operator: str, kernel: Callable[..., Any]) -> None:
+    """Make XLA tensors reach `kernel(previous kernel, *arguments)` for "namespace::name"."""
+    namespace, name = operator.split("::")
+    previous = torch.library.get_kernel(operator, "XLA")
+
+    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(functools.partial(previous.call_boxed, keys), *args, **kwargs)
+
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
+        _libraries[-1].impl(name, call, "XLA", with_keyset=True, allow_override=True)
+
+
+def complete_mesh(mesh: Any, constructor_arguments: dict[str, Any]) -> None:
+    """Do for an "xla" DeviceMesh what its constructor does for every other device type."""
+    if constructor_arguments.get("_init_backend", True):
+        override = constructor_arguments.get("backend_override")
+        mesh._init_process_groups(override or ((None, None),) * mesh.ndim)
+    found = (mesh.mesh == dist.get_rank()).nonzero()
+    mesh._coordinate_on_dim = found[0].tolist() if len(found) else None

@@ -1,0 +1,156 @@
+"""Thin aliases for private names of torch_xla 2.9."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.runtime as xr
+from torch_xla._internal import pjrt
+from torch_xla.distributed import xla_backend
+from torch_xla.experimental import plugins
+
+_C = torch_xla._XLAC
+
+runtime_started: Callable[[], bool] = _C._xla_runtime_is_initialized
+computation_from_proto = _C._xla_op_computation_from_module_proto
+graph_hash: Callable[[list[torch.Tensor]], bytes] = _C._get_graph_hash
+run_compiled: Callable[[bytes, list[torch.Tensor]], list[torch.Tensor]] = _C._run_cached_graph
+# Calls back on one of the runtime's threads, whether the tensor's program succeeded or not.
+on_ready: Callable[[torch.Tensor, Callable[[], None]], None] = _C._on_ready_callback
+four_argument_new_group = xla_backend.new_xla_process_group
+
+
+def holds(tensor: Any) -> bool:
+    """Whether it is an XLA tensor. torch's stubs lack the attribute."""
+    return bool(tensor.is_xla)
+
+
+def start_replica(local_rank: int, local_world_size: int) -> None:
+    """Start the runtime as one of several replicas, as `torch_xla.launch` does in each process."""
+    pjrt.initialize_multiprocess(local_rank, local_world_size)
+    xr._WORLD_SIZE = None  # If it was asked earlier, it cached 1.
+    xr._init_world_size_ordinal()
+
+
+def is_replica() -> bool:
+    return runtime_started() and _C._xla_get_replication_devices_count() > 0
+
+
+def element_type(tensor: torch.Tensor) -> str:
+    """The XLA type that holds this tensor, or would hold it. Settings like XLA_USE_BF16 count."""
+    return str(_C._xla_op_tensor_shape(tensor, "")["type"])
+
+
+def placeholder(type: str, dims: tuple[int, ...]) -> torch.Tensor:
+    """A tensor to trace with. It has no buffer, so executing anything on it crashes."""
+    return _C._xla_create_placeholder_tensor({"type": type, "sizes": dims})
+
+
+def call(name: str, computation: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return _C._xla_user_computation(f"xla::{name}", inputs, computation)
+
+
+def parameter_order(inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]) -> list[int]:
+    """Which of the inputs each parameter of the outputs' graph is."""
+    position = {_C._xla_get_tensor_id(tensor): i for i, tensor in enumerate(inputs)}
+    return [position[found] for found in _C._get_tensors_xla_device_data_node(outputs)[0]]
+
+
+def compile_graph(outputs: list[torch.Tensor]) -> None:
+    _C._xla_warm_up_cache(outputs, [])
+
+
+def is_evicted(error: Exception) -> bool:
+    """Whether `run_compiled` failed because torch_xla's cache dropped the program."""
+    return "Failed to get computation by hash" in str(error)
+
+
+@contextlib.contextmanager
+def lazy_mode() -> Iterator[None]:
+    eager = _C._get_use_eager_mode()
+    _C._set_use_eager_mode(False)
+    try:
+        yield
+    finally:
+        _C._set_use_eager_mode(eager)
+
+
+def is_eager() -> bool:
+    return bool(_C._get_use_eager_mode())
+
+
+def upload(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """A tensor of device data. `.to()` would fold 0 and 1 into the graph, and fails on float8."""
+    return _C._xla_tensors_from_aten([tensor], [str(device or torch_xla.device())])[0]
+
+
+def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """CPU tensors with these values, with one copy less than `.cpu()`."""
+    return _C._xla_get_cpu_tensors(tensors)
+
+
+def is_pending(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's value is traced but not launched."""
+    return bool(_C._check_tensor_need_materialization([tensor])[0])
+
+
+def launch_live_tensors() -> None:
+    """Launch the pending graph, without `sync()`'s step closures and new random seed."""
+    device = _C._xla_get_default_device()
+    _C._xla_sync_live_tensors(device, [], False)
+    # Both would otherwise tie the next graph to this one. The token would run `xm` collectives
+    # again, and the seed would make every step of a loop a new graph.
+    _C._set_all_reduce_token(device, None)
+    _C._xla_set_rng_seed(_C._xla_get_rng_seed(device), device)
+
+
+def wait_for_device() -> None:
+    _C._xla_wait_device_ops([])
+
+
+def in_compiled_step() -> bool:
+    """Whether `torch_xla.compile(f)` is tracing. Its `with` form leaves no mark."""
+    return bool(_C._get_current_graph_name())
+
+
+def dynamo_is_tracing() -> bool:
+    """Whether the openxla backend of `torch.compile` is recording a graph to replay. Slow."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch_xla._dynamo.dynamo_bridge":
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return "devices=" in _C._get_xla_sharding_spec(tensor)
+
+
+def spmd_all_gather(row: torch.Tensor) -> torch.Tensor:
+    """Under SPMD, the CPU tensor that holds each device's row, which its process supplies."""
+    from torch_xla.distributed import spmd
+
+    count = xr.global_runtime_device_count()
+    sharding = spmd.Mesh(list(range(count)), (count, 1)).get_op_sharding((0, 1))
+    shards = [row[None]] * xr.addressable_runtime_device_count()
+    return _C._global_tensor_from_cpu_shards(shards, sharding).cpu()
+
+
+def _samples(*metrics: str) -> int:
+    return sum((_C._xla_metric_data(name) or [0])[0] for name in metrics)
+
+
+def execution_counts() -> tuple[int, int]:
+    """How many programs were launched and how many finished, since the metrics were cleared."""
+    finished = _samples("ExecuteTime", "EagerOpExecuteTime", "ExecuteReplicatedTime")
+    lazy = sum(_C._xla_counter_value(n) or 0 for n in ("ExecuteComputation", "ExecuteReplicated"))
+    return lazy + _samples("RunCachedGraphInputData"), finished
+
+
+def abort_collectives(reason: str) -> None:
+    """Free a stalled device, if its plugin offers a way. The TPU's does not."""
+    plugin = plugins.default() if plugins.using_dynamic_plugins() else None
+    if abort := getattr(plugin, "abort_collectives", None):
+        abort(reason)

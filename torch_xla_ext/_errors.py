@@ -1,0 +1,33 @@
+"""The errors that collectives raise."""
+
+from collections.abc import Iterable
+
+import torch.distributed as dist
+
+
+class CollectiveError(dist.DistError):
+    """A collective failed. `culprits` is the sorted list of the global ranks at fault."""
+
+    def __init__(self, message: str, culprits: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.culprits = sorted(set(culprits))
+
+
+class CollectiveMismatchError(CollectiveError):
+    """The ranks made different calls. Nothing was sent, and the group is still usable."""
+
+
+class CollectiveArgumentError(CollectiveError, ValueError):
+    """This rank's arguments are wrong. Nothing was sent, and the group is still usable."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 2", "ranks 0, 1, 3" or "ranks 0-63, 65"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 4 else ", ".join(map(str, run)) for run in runs]
+    return f"rank{'s' if sum(map(len, runs)) != 1 else ''} {', '.join(parts)}"

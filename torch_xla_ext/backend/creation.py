@@ -1,0 +1,99 @@
+"""Creates xlax groups, and ends them when they are destroyed or the process exits."""
+
+import atexit
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_xla_ext import _roll_call
+from torch_xla_ext._errors import CollectiveError, name_ranks
+from torch_xla_ext._options import Options
+from torch_xla_ext.backend import rendezvous, shims
+from torch_xla_ext.backend.engine import Engine
+from torch_xla_ext.backend.group import ProcessGroupXlax
+from torch_xla_ext.guard.stall import StallMonitor
+
+# The open engines. The first one of several ranks also has the process's stall monitor.
+_engines: dict[Engine, StallMonitor | None] = {}
+# Those of failed groups go on watching, since the device may still be stalled.
+_lingering: list[StallMonitor] = []
+
+
+def _close(engine: Engine) -> None:
+    if engine not in _engines:
+        return
+    engine.close()
+    if monitor := _engines.pop(engine):
+        if engine.guard.failed:
+            _lingering.append(monitor)
+        else:
+            monitor.stop()
+
+
+def _at_exit(pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    for engine, monitor in _engines.items():
+        engine.close(finish=not hasattr(sys, "last_value"))
+        if monitor:
+            _lingering.append(monitor)
+    for monitor in _lingering:
+        monitor.exiting()
+
+
+@functools.cache
+def _register_exit(pid: int) -> None:
+    atexit.register(_at_exit, pid)
+
+
+def _meet(store: dist.Store, rank: int, ranks: Sequence[int], timeout: float) -> dist.Store:
+    try:
+        return _roll_call.meet(store, rank, len(ranks), timeout)
+    except _roll_call.AbsentError as error:
+        absent = [ranks[peer] for peer in error.ranks]
+        raise CollectiveError(
+            f"{name_ranks(absent)} did not join the new xlax group of {name_ranks(ranks)} within "
+            f"{timeout:g} s. Every rank must create the same groups in the same order.",
+            absent,
+        ) from None
+
+
+def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
+    """`settings` is what torch passes to a backend that is registered with `extended_api`."""
+    world = dist.group.WORLD.engine if isinstance(dist.group.WORLD, ProcessGroupXlax) else None
+    if options is None:
+        options = world.options if world else Options()
+    if not isinstance(options, Options):
+        raise TypeError(
+            f"pg_options for xlax must be a torch_xla_ext.Options, got {type(options).__name__}; "
+            "xlax works out replica groups by itself, so you can leave it out."
+        )
+    rank, timeout = settings.group_rank, settings.timeout.total_seconds()
+    ranks = list(settings.global_ranks_in_group or range(settings.group_size))
+    label = settings.group_id[:8] if settings.global_ranks_in_group else "default"
+    store = settings.store
+
+    def connect(lane: str) -> Engine:
+        meeting = _meet(dist.PrefixStore(lane, store), rank, ranks, timeout)
+        if lane == "main":
+            rendezvous.start_runtime()
+            if len(ranks) > 1:
+                rendezvous.require_one_device_per_process()
+        engine = Engine(
+            meeting, label, rank, ranks, timeout, options, world.seats if world else None
+        )
+        watch = len(ranks) > 1 and not any(_engines.values())
+        monitor = _engines[engine] = StallMonitor(engine.guard) if watch else None
+        if monitor:
+            monitor.start()
+        return engine
+
+    group = ProcessGroupXlax(connect("main"), functools.partial(connect, "side"), _close)
+    # After the runtime's start, so that it runs before the hooks that wait for the device.
+    _register_exit(os.getpid())
+    shims.install()
+    return group

@@ -1,0 +1,125 @@
+"""Finds the store, the rank and the world size for `init_process_group("xlax")`."""
+
+import datetime
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_xla.runtime as xr
+
+from torch_xla_ext import _net
+from torch_xla_ext._compat import xla
+from torch_xla_ext.transport.device import Device
+from torch_xla_ext.transport.routing import Route
+
+_ADDRESS_BYTES = 256
+
+# A store outlives its group. Otherwise a fast rank could join the next group through a store that
+# rank 0 is about to close.
+_stores: dict[tuple[str | None, ...], dist.Store] = {}
+
+
+def start_runtime() -> None:
+    """Under torchrun, start this process's XLA runtime as one replica of the job."""
+    if "LOCAL_RANK" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
+        return
+    if xr.is_spmd():
+        xr.process_count()
+    elif not xla.is_replica() and os.environ.get("WORLD_SIZE") != "1":
+        xla.start_replica(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+
+
+def require_one_device_per_process() -> None:
+    if not xla.runtime_started() or (devices := xr.addressable_device_count()) == 1:
+        return
+    if xr.process_count() > 1 or threading.current_thread() is not threading.main_thread():
+        raise NotImplementedError(
+            f"xlax needs one process for each device, but this process drives {devices} devices, "
+            "as on TPU v2 and v3: torch.distributed keeps one rank for the whole process, so its "
+            "threads cannot be ranks. Use one device in each process, or xr.use_spmd()."
+        )
+
+
+def _identity() -> tuple[int, int]:
+    """The rank and the world size that the XLA runtime implies."""
+    require_one_device_per_process()
+    if xr.is_spmd():
+        return xr.process_index(), xr.process_count()
+    return (xr.global_ordinal(), xr.global_device_count()) if xla.is_replica() else (0, 1)
+
+
+def _store_through_device(rank: int, size: int, timeout: datetime.timedelta) -> dist.Store:
+    """Rank 0 opens a store on a free port and tells the others where, over the XLA devices."""
+    row, store = torch.zeros(_ADDRESS_BYTES, dtype=torch.uint8), None
+    if rank == 0:
+        one_host = xr.local_process_count() == xr.process_count()
+        store = _net.serve_store(0, timeout, one_host=one_host)
+        text = json.dumps([_net.LOOPBACK if one_host else _net.outward_address(), store.port])
+        row[: len(text)] = torch.tensor(list(text.encode()))
+    if xr.is_spmd():
+        row = xla.spmd_all_gather(row).amax(0)
+    else:
+        everyone = tuple(range(size))
+        device = Device(Route("start-up", everyone, (everyone,)))
+        row = device.exchange_bytes("broadcast", row, (_ADDRESS_BYTES,), 0).cpu()
+    host, port = json.loads(row.numpy().tobytes().rstrip(b"\0"))
+    return store or dist.TCPStore(host, port, timeout=timeout)
+
+
+def _from_environment(rank: int, size: int, timeout: datetime.timedelta) -> dist.Store:
+    key = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if size == 1:
+        return dist.HashStore()
+    if key not in _stores:
+        _stores[key] = _net.master_store(rank, timeout, one_host=_net.launched_on_one_host(size))
+    return _stores[key]
+
+
+def _setting(name: str, given: int) -> int:
+    if given != -1:
+        return given
+    if not os.environ.get(name, "").isdecimal():
+        raise ValueError(
+            f"init_process_group needs {name.lower()}= or the variable {name}, but it is "
+            f"{os.environ.get(name)!r}; set both RANK and WORLD_SIZE, or launch with torchrun."
+        )
+    return int(os.environ[name])
+
+
+def rendezvous(
+    original: Callable[..., Iterator[Any]],
+    url: str,
+    rank: int,
+    size: int,
+    timeout: datetime.timedelta,
+) -> tuple[dist.Store, int, int]:
+    if url not in ("env://", "xla://"):
+        return next(original(url, rank, size, timeout=timeout))
+
+    if "RANK" in os.environ and url == "xla://":
+        launched = _setting("RANK", -1), _setting("WORLD_SIZE", -1)
+        store = _from_environment(*launched, timeout)
+        start_runtime()
+        return store, *(_identity() if xla.runtime_started() else launched)
+
+    if "RANK" in os.environ or (url == "env://" and rank != -1):
+        rank, size = _setting("RANK", rank), _setting("WORLD_SIZE", size)
+        if not 0 <= rank < size:
+            raise ValueError(f"The rank must be from 0 to {size - 1}, but is {rank}.")
+        return _from_environment(rank, size, timeout), rank, size
+
+    rank, found = _identity()
+    if size not in (-1, found) or (found == 1 and os.environ.get("WORLD_SIZE", "1") != "1"):
+        raise ValueError(
+            f"The world size is given as {size if size != -1 else os.environ['WORLD_SIZE']}, but "
+            f"RANK is not set and the XLA runtime has {found}; set RANK, or launch with torchrun."
+        )
+    if found == 1:
+        return dist.HashStore(), 0, 1
+    if () not in _stores:
+        _stores[()] = _store_through_device(rank, found, timeout)
+    return _stores[()], rank, found

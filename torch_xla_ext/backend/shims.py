@@ -1,0 +1,69 @@
+"""Changes the few functions of torch that a ProcessGroup cannot reach, for xlax groups only."""
+
+import datetime
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+import torch_xla.runtime as xr
+from torch.distributed.device_mesh import DeviceMesh
+
+from torch_xla_ext._compat import c10d, xla
+from torch_xla_ext._redirect import redirect
+from torch_xla_ext.backend import functional, object_calls
+from torch_xla_ext.backend.group import ProcessGroupXlax
+
+
+def _for_xlax_groups(function: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    """`ours` gets all of the function's arguments by name, with the group filled in."""
+    parameters = inspect.signature(function).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+    def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(parameters, args, strict=False))
+        arguments = defaults | given | kwargs
+        group = arguments["group"] = arguments["group"] or dist.group.WORLD
+        fits = len(given) == len(args) and arguments.keys() == parameters.keys()
+        if fits and given.keys().isdisjoint(kwargs) and isinstance(group, ProcessGroupXlax):
+            return ours(**arguments)
+        return original(*args, **kwargs)
+
+    redirect(function, choose)
+
+
+def _monitored_barrier(group: ProcessGroupXlax, timeout: Any, wait_all_ranks: bool) -> None:
+    if isinstance(timeout, int | float):
+        timeout = datetime.timedelta(seconds=timeout)
+    group.monitored_barrier(timeout, wait_all_ranks)
+
+
+def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch_xla's version drops three arguments, so leave it only the groups of its own backend."""
+    backend = (args[2] if len(args) > 2 else kwargs.get("backend")) or dist.get_backend()
+    return (original if backend == "xla" else c10d.new_group)(*args, **kwargs)
+
+
+def _init_mesh(
+    original: Callable[..., None], mesh: Any, device_type: str, *args: Any, **kwargs: Any
+) -> None:
+    original(mesh, device_type, *args, **kwargs)
+    # torch takes every "xla" mesh for an SPMD one, which needs no groups.
+    if device_type == "xla" and isinstance(dist.group.WORLD, ProcessGroupXlax) and not xr.is_spmd():
+        c10d.complete_mesh(mesh, kwargs)
+
+
+@functools.cache
+def install() -> None:
+    for name in (
+        "all_gather_object",
+        "gather_object",
+        "broadcast_object_list",
+        "scatter_object_list",
+    ):
+        _for_xlax_groups(getattr(dist, name), getattr(object_calls, name))
+    _for_xlax_groups(dist.monitored_barrier, _monitored_barrier)
+    redirect(xla.four_argument_new_group, _new_group)
+    redirect(DeviceMesh.__init__, _init_mesh)
+    functional.install()

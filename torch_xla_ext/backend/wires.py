@@ -1,0 +1,79 @@
+"""Carries the uint8 arrays of an object collective over one of an engine's routes."""
+
+import abc
+
+import numpy as np
+import torch
+
+from torch_xla_ext._compat import xla
+from torch_xla_ext.backend.engine import Engine
+from torch_xla_ext.guard.calls import Call
+from torch_xla_ext.schedule.isolated import Completion
+from torch_xla_ext.transport.device import Device
+from torch_xla_ext.transport.routing import Route
+from torch_xla_ext.transport.transfer import Transfer
+
+_NOTHING = np.empty(0, np.uint8)
+
+
+class _Wire(abc.ABC):
+    def __init__(self, engine: Engine, call: Call) -> None:
+        self.rank, self.size = engine.rank, len(engine.ranks)
+        self._engine, self._call = engine, call
+
+    @abc.abstractmethod
+    def _move(
+        self, kind: str, data: np.ndarray, size: int, root: int | None, keep: bool
+    ) -> np.ndarray:
+        """Run one collective on a flat array. Its result has `size` bytes."""
+
+    def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray:
+        rows = self._move("all_gather", row, self.size * len(row), None, keep)
+        return rows.reshape(-1, len(row))
+
+    def broadcast(self, row: np.ndarray, root: int, keep: bool) -> np.ndarray:
+        return self._move("broadcast", row, len(row), root, keep)
+
+    def scatter(self, rows: np.ndarray, root: int) -> np.ndarray:
+        return self._move("scatter", rows.reshape(-1), rows.shape[1], root, True)
+
+
+class _Read(Completion):
+    """A launched program, whose one output is read when it ends."""
+
+    def __init__(self, output: torch.Tensor, keep: bool) -> None:
+        super().__init__(output)
+        self._output, self._keep = output, keep
+        self.value = _NOTHING
+
+    def finish(self) -> None:
+        if self._keep:
+            self.value = xla.download([self._output])[0].numpy()
+
+
+class DeviceWire(_Wire):
+    def __init__(self, engine: Engine, call: Call, route: Route) -> None:
+        super().__init__(engine, call)
+        self._device = Device(route)
+
+    def _move(
+        self, kind: str, data: np.ndarray, size: int, root: int | None, keep: bool
+    ) -> np.ndarray:
+        flight = _Read(
+            self._device.exchange_bytes(kind, torch.from_numpy(data), (size,), root), keep
+        )
+        self._engine.land(self._call, flight, on_device=True)
+        return flight.value
+
+
+class HostWire(_Wire):
+    def _move(
+        self, kind: str, data: np.ndarray, size: int, root: int | None, keep: bool
+    ) -> np.ndarray:
+        result = np.empty(size, np.uint8)
+        width = min(len(data), size)
+        send, receive = (width,) * (len(data) // width), (width,) * (size // width)
+        ends = [torch.from_numpy(data)], [torch.from_numpy(result)]
+        transfer = Transfer(kind, *ends, send, receive, root=root)
+        self._engine.land(self._call, self._engine.host.start(transfer), on_device=False)
+        return result

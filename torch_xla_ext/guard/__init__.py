@@ -1,0 +1,1 @@
+"""Agreement between ranks, deadlines, and naming the rank at fault."""

@@ -1,0 +1,29 @@
+from collections.abc import Sequence
+
+def record(call: str) -> None: ...
+def add_waiting(change: int) -> None: ...
+
+class Beacon:
+    verdict: str
+    def __init__(self, listener: int, token: str) -> None: ...
+    def stop(self) -> None: ...
+    def enter(self, number: int) -> None: ...
+
+class Status:
+    gone: bool
+    silent: bool
+    entered: int
+    waiting: bool
+    history: str
+    verdict: str
+
+def probe(
+    beacons: Sequence[tuple[str, int]], token: str, verdict: str, seconds: float
+) -> list[Status]: ...
+
+class Watchdog:
+    def __init__(
+        self, beacons: Sequence[tuple[str, int]], ranks: Sequence[int], own_rank: int, token: str
+    ) -> None: ...
+    def feed(self, seconds: float, device_busy: bool) -> None: ...
+    def stop(self) -> None: ...

@@ -1,0 +1,115 @@
+"""What the ranks compare before a collective, and how a disagreement is explained."""
+
+import collections
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch_xla_ext._errors import CollectiveError, CollectiveMismatchError, name_ranks
+from torch_xla_ext.guard.calls import Call
+
+_BALLOT = struct.Struct("<16sqqIQ")
+_DISSENT = bytes(16)
+
+# Flags in `Terms`.
+ISOLATED = 1  # Some rank cannot let the collective join its graph.
+NO_RUNTIME = 2  # Some rank has not started its XLA runtime.
+
+
+class Terms(NamedTuple):
+    """What the ranks settle along with the call. Each proposes; all get the same result."""
+
+    narrowest: int = 0  # The least of all ranks'.
+    width: int = 0  # The greatest of all ranks'.
+    flags: int = 0  # Those of any rank.
+
+
+# In an all_to_all, how many elements this rank sends to each rank and expects from each.
+Splits = tuple[Sequence[int], Sequence[int]]
+
+
+def ballot(call: Call, terms: Terms, rank: int, splits: Splits | None) -> bytes:
+    digest = hashlib.blake2b(f"{call.name}/{call.detail}".encode(), digest_size=16).digest()
+    balance = 0
+    # Each message is counted by its sender and by its receiver, so matching splits cancel out.
+    for peer, (sent, expected) in enumerate(zip(*splits or ((), ()), strict=True)):
+        balance ^= hash((rank, peer, sent)) ^ hash((peer, rank, expected))
+    return _BALLOT.pack(digest, *terms, balance % 2**64)
+
+
+REFUSAL = _BALLOT.pack(_DISSENT, 0, 0, 0, 0)
+
+
+def merge(left: bytes, right: bytes) -> bytes:
+    a, b = _BALLOT.unpack(left), _BALLOT.unpack(right)
+    digest = a[0] if a[0] == b[0] else _DISSENT
+    return _BALLOT.pack(digest, min(a[1], b[1]), max(a[2], b[2]), a[3] | b[3], a[4] ^ b[4])
+
+
+def outcome(merged: bytes) -> Terms | None:
+    """None if the ranks disagree."""
+    digest, narrowest, width, flags, balance = _BALLOT.unpack(merged)
+    return None if digest == _DISSENT or balance else Terms(narrowest, width, flags)
+
+
+def statement(call: Call, splits: Splits | None = None, refusal: str | None = None) -> Any:
+    """This rank's side of a disagreement, as JSON data."""
+    return {
+        "name": call.name,
+        "detail": call.detail,
+        "shown": str(call),
+        "splits": splits,
+        "refusal": refusal and refusal[:2000],
+    }
+
+
+def is_void(statements: Sequence[Any]) -> bool:
+    """Whether ranks refused a call that the others are not making, so these can simply go on."""
+    refused = {s["name"] for s in statements if s["refusal"]}
+    made = {s["name"] for s in statements if not s["refusal"]}
+    return bool(refused) and bool(made) and not refused & made
+
+
+def table(rows: Sequence[tuple[int, str]]) -> str:
+    """One line for each distinct text, with the ranks that have it."""
+    ranks_by_text = collections.defaultdict(list)
+    for rank, text in rows:
+        ranks_by_text[text].append(rank)
+    labels = [f"{name_ranks(ranks)}:" for ranks in ranks_by_text.values()]
+    width = max(map(len, labels))
+    return "\n".join(
+        f"  {label:{width}} {t}" for label, t in zip(labels, ranks_by_text, strict=True)
+    )
+
+
+def explain(statements: Sequence[Any], ranks: Sequence[int], where: str) -> CollectiveError:
+    sides = dict(zip(ranks, statements, strict=True))
+    if refusals := {r: f"{s['shown']}: {s['refusal']}" for r, s in sides.items() if s["refusal"]}:
+        text = table(list(refusals.items()))
+        return CollectiveError(f"{where} failed on {name_ranks(refusals)}\n{text}", refusals)
+
+    lines = [f"ranks disagree at {where}", table([(r, s["shown"]) for r, s in sides.items()])]
+    votes = collections.Counter((s["name"], s["detail"]) for s in statements)
+    if len(votes) > 1:
+        (leader, most), (_, second) = votes.most_common(2)
+        culprits = [
+            r for r, s in sides.items() if most == second or (s["name"], s["detail"]) != leader
+        ]
+        lines.append("Every rank must make the same collective calls in the same order.")
+        return CollectiveMismatchError("\n".join(lines), culprits)
+
+    conflicts = [
+        (i, j, sent, expected)
+        for i, sender in enumerate(statements)
+        for j, sent in enumerate(sender["splits"][0])
+        if sent != (expected := statements[j]["splits"][1][i])
+    ]
+    lines += [
+        f"Rank {ranks[i]} sends {sent} elements to rank {ranks[j]}, which expects {expected}."
+        for i, j, sent, expected in conflicts[:8]
+    ]
+    involved = [{ranks[i], ranks[j]} for i, j, _, _ in conflicts]
+    return CollectiveMismatchError(
+        "\n".join(lines), set.intersection(*involved) or set.union(*involved)
+    )

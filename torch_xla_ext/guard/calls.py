@@ -1,0 +1,38 @@
+"""A call to a collective, as the ranks compare it and as errors show it."""
+
+import dataclasses
+import os
+import sys
+from types import FrameType
+
+import torch
+
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        os.path.dirname(torch.__file__),
+        os.path.dirname(os.path.dirname(__file__)),
+    )
+) + (os.path.join(os.path.dirname(os.__file__), "contextlib.py"),)
+
+
+def call_site() -> str:
+    """The file and line of the innermost caller outside torch and this package."""
+    frame: FrameType | None = sys._getframe(2)  # Past Call's generated __init__.
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    if frame is None:
+        return "a backward pass or callback"
+    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    name: str
+    detail: str  # Must be equal on all ranks.
+    own: str = ""  # Shown, but may differ.
+    site: str = dataclasses.field(default_factory=call_site)
+    number: int = 0  # Its place among the group's collectives; 0 for a send or a receive.
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(filter(None, [self.detail, self.own]))}) at {self.site}"

@@ -1,0 +1,268 @@
+"""Watches over the calls of one group: all ranks agree, or all get an error that says who."""
+
+import contextlib
+import functools
+import json
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_xla_ext import _net, _roll_call
+from torch_xla_ext._errors import CollectiveError
+from torch_xla_ext.guard import _native, agreement
+from torch_xla_ext.guard.agreement import Splits, Terms
+from torch_xla_ext.guard.calls import Call
+from torch_xla_ext.guard.links import Links, Wait
+from torch_xla_ext.guard.peers import ANSWER_SECONDS, Peers, Statuses, Verdict
+
+log = logging.getLogger("torch_xla_ext")
+
+_SLICE_SECONDS = 0.1
+_PROBE_SECONDS = 1.0
+# A rank may finish a call and exit while its peers are still finishing the same call.
+_DEPARTURE_SECONDS = 2.0
+_LATEST_WARNING_SECONDS = 60.0
+
+
+def _merge_records(left: bytes, right: bytes) -> bytes:
+    return json.dumps(json.loads(left) | json.loads(right)).encode()
+
+
+class Guard:
+    """One thread at a time may agree. Any thread may wait, or fail the group."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        label: str,
+        rank: int,
+        ranks: Sequence[int],
+        address: str,
+        timeout: float,
+    ) -> None:
+        self.label = label
+        self.timeout = timeout
+        self.reported = False  # Whether a caller has been told that the group failed.
+        self._count = 0
+        self._closed = False
+        if rank == 0:
+            store.set("token", secrets.token_hex(16))
+        token = store.get("token").decode()
+        self._listener = _net.listen(address)
+        self._beacon = _native.Beacon(self._listener.fileno(), token)
+        with _net.listen(address) as listener:
+            mine = [address, listener.getsockname()[1], self._listener.getsockname()[1]]
+            cards = _roll_call.exchange(store, "guard", rank, len(ranks), mine)
+            self.links = Links(rank, listener, [(c[0], c[1]) for c in cards], token, timeout)
+        self.peers = Peers(rank, ranks, [(c[0], c[2]) for c in cards], token)
+
+    def close(self) -> None:
+        self._closed = True
+        self._beacon.stop()
+        self._listener.close()
+        self.links.close()
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._beacon.verdict)
+
+    def _where(self, call: Call) -> str:
+        what = f"collective #{call.number}" if call.number else "a call"
+        return f'{what} of group "{self.label}"'
+
+    def error(self, call: Call, verdict: Verdict) -> CollectiveError:
+        return CollectiveError(
+            f"{call} failed on rank {self.peers.ranks[self.peers.rank]}, in {self._where(call)}: "
+            f"{verdict.cause}",
+            verdict.culprits,
+        )
+
+    def check(self, call: Call) -> None:
+        """A failed group stays failed."""
+        if verdict := self._beacon.verdict:
+            self.reported = True
+            raise self.error(call, Verdict.decode(verdict))
+        if self._closed:
+            raise self.error(call, Verdict("the group has been destroyed", []))
+
+    def begin(self, call: Call, *, collective: bool = True) -> None:
+        if collective:
+            self._renumber(call)
+        _native.record(f"{self.label}#{call.number} {call}" if collective else str(call))
+        self.check(call)
+
+    def _renumber(self, call: Call | None) -> None:
+        """Give the call the next number, or with None take the last number back."""
+        self._count += 1 if call else -1
+        self._beacon.enter(self._count)
+        if call:
+            call.number = self._count
+
+    def pronounce(self, verdict: Verdict) -> None:
+        """Fail the group on every rank. This rank may exit next, and must not be blamed for it."""
+        if not self.failed:
+            self._beacon.verdict = verdict.encode()
+            self.peers.ask(self.peers.others, ANSWER_SECONDS / 2, self._beacon.verdict)
+
+    def _adopt(self, statuses: Statuses) -> None:
+        for status in statuses.values():
+            self._beacon.verdict = status.verdict
+
+    def census(self) -> Statuses:
+        statuses = self.peers.ask_all()
+        self._adopt(statuses)
+        return statuses
+
+    def wait(
+        self,
+        call: Call,
+        ready: Callable[[float], bool],
+        *,
+        suspects: Sequence[int] | None = None,
+        notice_departures: bool = True,
+        timeout: float | None = None,
+        idle: Callable[[], None] | None = None,
+    ) -> None:
+        """Return once `ready(seconds)` is true. Else fail the group, naming the ranks at fault.
+
+        `suspects` are the ranks that the call depends on. Without `notice_departures`, one that has
+        left is only blamed at the timeout. `idle` is called each second.
+        """
+        if ready(_SLICE_SECONDS):
+            return
+        timeout = timeout or self.timeout
+        suspects = self.peers.others if suspects is None else suspects
+        start = time.monotonic()
+        next_probe, warn_at = _PROBE_SECONDS, min(timeout / 3, _LATEST_WARNING_SECONDS)
+        gone: list[int] = []
+        gone_at = 0.0
+        _native.add_waiting(1)
+        try:
+            while not ready(_SLICE_SECONDS):
+                self.check(call)
+                waited = time.monotonic() - start
+                if waited >= timeout:
+                    self._time_out(call, suspects, timeout, ready)
+                elif gone and waited >= gone_at + _DEPARTURE_SECONDS:
+                    if verdict := self.peers.lost(self.census(), suspects):
+                        self.pronounce(verdict)
+                    gone = []
+                elif waited >= warn_at:
+                    warn_at = float("inf")
+                    self._warn(call, suspects, waited, timeout)
+                elif waited >= next_probe:
+                    next_probe = waited + _PROBE_SECONDS
+                    if idle:
+                        idle()
+                    statuses = self.peers.ask(self.peers.sample(suspects), _PROBE_SECONDS / 4)
+                    self._adopt(statuses)
+                    if notice_departures and not gone:
+                        gone, gone_at = [p for p, s in statuses.items() if s.gone], waited
+                        # A message from any source needs only one rank that is still there.
+                        if not call.number and len(gone) < len(suspects):
+                            gone = []
+        finally:
+            _native.add_waiting(-1)
+
+    def _warn(self, call: Call, suspects: Sequence[int], waited: float, timeout: float) -> None:
+        statuses = self.peers.ask(range(len(self.peers.ranks)), min(ANSWER_SECONDS, timeout / 6))
+        if verdict := self.peers.overdue(statuses, suspects, call.number):
+            log.warning(
+                "xlax: %s has waited %.0f s of %g s in %s: %s",
+                *(call, waited, timeout, self._where(call), verdict.cause),
+            )
+
+    def _time_out(
+        self, call: Call, suspects: Sequence[int], timeout: float, ready: Callable[[float], bool]
+    ) -> None:
+        statuses = self.census()
+        verdict = self.peers.overdue(statuses, suspects, call.number)
+        if verdict is None and ready(_SLICE_SECONDS):  # The last rank came just now.
+            return
+        cause, culprits = verdict or ("all ranks made the call, but it did not finish", [])
+        cause = f"timed out after {timeout:g} s: {cause}\n{self.peers.last_calls(statuses)}"
+        self.pronounce(Verdict(cause, culprits))
+        self.check(call)
+
+    @contextlib.contextmanager
+    def watching(
+        self, call: Call, suspects: Sequence[int] | None = None, *, local: bool = False
+    ) -> Iterator[None]:
+        """Around the steps that all ranks must complete: any exception in it fails the group.
+
+        If the steps are `local`, their failure is this rank's fault unless a peer is gone.
+        """
+        try:
+            yield
+        except CollectiveError:
+            raise
+        except (OSError, RuntimeError) as error:
+            self._find_cause(error, self.peers.others if suspects is None else suspects, local)
+            try:
+                self.check(call)
+            except CollectiveError as failure:
+                raise failure from error
+        except BaseException as error:
+            me = self.peers.ranks[self.peers.rank]
+            self.pronounce(Verdict(f"rank {me} broke off {call} with {error!r}", [me]))
+            self.reported = True
+            raise
+
+    def _find_cause(self, error: Exception, suspects: Sequence[int], local: bool) -> None:
+        """A transport failed. A dying rank closes its sockets one by one, so look a few times."""
+        verdict = None
+        for pause in (0, 0.1, 0.5):
+            time.sleep(pause)
+            if self.failed or self._closed:
+                return
+            if verdict := self.peers.lost(self.census(), suspects):
+                break
+        me = self.peers.ranks[self.peers.rank]
+        cause = f"the transfer failed on rank {me}: {str(error)[:2000]}"
+        self.pronounce(verdict or Verdict(cause, [me] * local))
+
+    def all_gather(self, value: Any, wait: Wait) -> list[Any]:
+        """Every rank's JSON value. Only for rare events: the cost grows with the group."""
+        mine = json.dumps({self.peers.rank: value}).encode()
+        records = json.loads(self.links.combine(mine, _merge_records, wait))
+        return [records[str(rank)] for rank in range(len(records))]
+
+    def agree(
+        self,
+        call: Call,
+        terms: Terms = Terms(),  # noqa: B008  It is immutable.
+        splits: Splits | None = None,
+        refusal: str | None = None,
+        **waiting: Any,
+    ) -> Terms:
+        """Return the settled terms once all ranks have made this same call, and none refuses."""
+        wait = functools.partial(self.wait, call, **waiting)
+        ballot = (
+            agreement.REFUSAL if refusal else agreement.ballot(call, terms, self.peers.rank, splits)
+        )
+        with self.watching(call):
+            while True:
+                if settled := agreement.outcome(self.links.combine(ballot, agreement.merge, wait)):
+                    return settled
+                statements = self.all_gather(agreement.statement(call, splits, refusal), wait)
+                if not agreement.is_void(statements):
+                    raise agreement.explain(statements, self.peers.ranks, self._where(call))
+
+    def refuse(self, call: Call, reason: str) -> None:
+        """Take part in the agreement only to say that this rank cannot make the call.
+
+        Has no deadline, since the other ranks may not be making the call at all.
+        """
+
+        def wait(ready: Callable[[float], bool]) -> None:
+            while not ready(_SLICE_SECONDS):
+                self.check(call)
+
+        self.links.combine(agreement.REFUSAL, agreement.merge, wait)
+        statements = self.all_gather(agreement.statement(call, refusal=reason), wait)
+        if agreement.is_void(statements):
+            self._renumber(None)

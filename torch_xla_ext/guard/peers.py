@@ -1,0 +1,95 @@
+"""Asks the other ranks how they are, and works out who is at fault. Uses no store."""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch_xla_ext._errors import name_ranks
+from torch_xla_ext.guard import _native, agreement
+
+Statuses = Mapping[int, _native.Status]  # By rank in the group.
+
+# How long a rank gets to answer before it counts as frozen.
+ANSWER_SECONDS = 2.0
+# How many ranks a waiting rank asks at a time. In a larger group, news spreads by gossip.
+_SAMPLE = 16
+_GONE = "exited, was killed or destroyed the group"
+_SILENT = "stopped answering (frozen, or cut off)"
+
+
+class Verdict(NamedTuple):
+    """Why a group failed. The first rank to reach one hands it to all others."""
+
+    cause: str
+    culprits: list[int]
+
+    def encode(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def decode(cls, text: str) -> "Verdict":
+        return cls(*json.loads(text))
+
+
+class Peers:
+    """Any thread may use it."""
+
+    def __init__(
+        self, rank: int, ranks: Sequence[int], beacons: Sequence[tuple[str, int]], token: str
+    ) -> None:
+        self.rank, self.ranks, self.beacons, self.token = rank, ranks, beacons, token
+        self.others = [peer for peer in range(len(ranks)) if peer != rank]
+        self._random = random.Random(rank)
+
+    def ask(self, peers: Sequence[int], seconds: float, verdict: str = "") -> Statuses:
+        beacons = [self.beacons[peer] for peer in peers]
+        return dict(zip(peers, _native.probe(beacons, self.token, verdict, seconds), strict=True))
+
+    def ask_all(self) -> Statuses:
+        return self.ask(range(len(self.ranks)), ANSWER_SECONDS)
+
+    def sample(self, peers: Sequence[int]) -> Sequence[int]:
+        if len(peers) <= _SAMPLE:
+            return peers
+        return list({(self.rank + 1) % len(self.ranks), *self._random.sample(peers, _SAMPLE - 1)})
+
+    def lost(self, statuses: Statuses, suspects: Sequence[int]) -> Verdict | None:
+        """A verdict on those suspects that are gone, if there are any."""
+        return self._blame({_GONE: [peer for peer in suspects if statuses[peer].gone]})
+
+    def unreachable(self, statuses: Statuses) -> Verdict | None:
+        """A verdict on all ranks that are gone or frozen, if there are any."""
+        gone = [peer for peer in self.others if statuses[peer].gone]
+        return self._blame({_GONE: gone, _SILENT: [p for p in self.others if statuses[p].silent]})
+
+    def overdue(self, statuses: Statuses, suspects: Sequence[int], number: int) -> Verdict | None:
+        """A verdict on the suspects that hold up call `number`, or a message if it is 0."""
+        alive = [p for p in suspects if not (statuses[p].gone or statuses[p].silent)]
+        absent = [p for p in alive if not number or statuses[p].entered < number]
+        # A rank that is held up in another call is only a victim, so look for who holds it up.
+        waiting = [p for p in absent if statuses[p].waiting]
+        late = [p for p in absent if p not in waiting]
+        silent = [p for p in (self.others if waiting else suspects) if statuses[p].silent]
+        missed = f"did not make {'this' if number else 'the matching'} call"
+        return self._blame(
+            {
+                _GONE: [p for p in suspects if statuses[p].gone],
+                _SILENT: silent,
+                missed: late,
+            }
+        ) or self._blame({f"{missed}, waiting in another one": waiting})
+
+    def _blame(self, faults: Mapping[str, Sequence[int]]) -> Verdict | None:
+        named = {fault: [self.ranks[p] for p in peers] for fault, peers in faults.items() if peers}
+        if not named:
+            return None
+        cause = "; ".join(f"{name_ranks(ranks)} {fault}" for fault, ranks in named.items())
+        return Verdict(cause, sorted(rank for ranks in named.values() for rank in ranks))
+
+    def last_calls(self, statuses: Statuses) -> str:
+        rows = []
+        for peer, status in statuses.items():
+            calls = "; then ".join(status.history.splitlines()[-2:]) or "none"
+            rows.append((self.ranks[peer], "unknown" if status.gone or status.silent else calls))
+        return f"Last calls:\n{agreement.table(rows)}"[:100_000]

@@ -1,0 +1,1 @@
+"""Python objects as uint8 frames. Knows no process group, and keeps no state."""

@@ -1,0 +1,170 @@
+"""The object collectives, on top of collectives of fixed-size uint8 arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from torch_xla_ext.objects import frames, plan
+from torch_xla_ext.objects.payload import DamagedError, Payload, TooLargeError
+
+_NOTHING = Payload([])
+
+
+class Wire(Protocol):
+    """Collectives on uint8 arrays. Where `keep` is false, the result is not needed."""
+
+    rank: int
+    size: int
+
+    def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray: ...
+
+    def broadcast(self, row: np.ndarray, root: int, keep: bool) -> np.ndarray: ...
+
+    def scatter(self, rows: np.ndarray, root: int) -> np.ndarray: ...
+
+
+class SendError(Exception):
+    """Some ranks could not pickle their objects. All ranks raise this, and remain in step."""
+
+    def __init__(self, reasons: dict[int, str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons
+
+
+class _Arrival:
+    """A payload that is coming in."""
+
+    def __init__(self, frame: frames.Frame) -> None:
+        self.data = np.empty(frame.size, np.uint8)
+        self.put(0, np.frombuffer(frame.inline, np.uint8))
+
+    def put(self, start: int, piece: np.ndarray) -> None:
+        room = self.data[start : start + len(piece)]
+        room[:] = piece[: len(room)]
+
+
+def _piece(payload: Payload, start: int, width: int) -> np.ndarray:
+    row = np.empty(width, np.uint8)
+    row[payload.read(start, row.data) :] = 0
+    return row
+
+
+def _beyond_frame(size: int) -> int:
+    return max(size - frames.INLINE_BYTES, 0)
+
+
+class Exchange:
+    """One object collective. It returns payloads, for `payload.load` once the transfer is over."""
+
+    def __init__(self, wire: Wire, limit: int) -> None:
+        self._wire, self._limit = wire, limit
+        self._error: Exception | None = None
+
+    def _pickle(self, items: Sequence[Any]) -> tuple[list[Payload], int]:
+        """The payloads and their flags. A failure travels in the frames, so that all hear of it."""
+        try:
+            return [Payload.of(item, self._limit) for item in items], 0
+        except Exception as error:
+            self._error = error
+            reason = f"could not pickle its object: {type(error).__name__}: {error}"
+            if isinstance(error, TooLargeError):
+                reason = f"has too large an object: {error}"
+            text = reason.encode(errors="replace")[: frames.INLINE_BYTES]
+            return [Payload([memoryview(text)])] * len(items), frames.FAILED
+
+    def _frame(self, payload: Payload, flags: int) -> np.ndarray:
+        row = np.zeros(frames.FRAME_BYTES, np.uint8)
+        frames.pack(payload, flags, row.data)
+        return row
+
+    def _open(self, rows: dict[int, np.ndarray]) -> list[frames.Frame]:
+        """The frames, given by sender."""
+        opened = {rank: frames.unpack(row.data, self._limit) for rank, row in rows.items()}
+        reasons = {
+            rank: str(frame.inline, "utf-8", "replace")
+            for rank, frame in opened.items()
+            if frame.flags & frames.FAILED
+        }
+        if reasons:
+            raise SendError(reasons) from self._error
+        return list(opened.values())
+
+    def _relay(
+        self, payload: Payload, start: int, end: int, root: int, arrival: _Arrival | None
+    ) -> None:
+        """Broadcast part of the root's payload. Only ranks with an arrival keep it."""
+        for width in plan.pieces(max(end - start, 0)):
+            row = self._wire.broadcast(_piece(payload, start, width), root, arrival is not None)
+            if arrival:
+                arrival.put(start, row)
+            start += width
+
+    def _shared(self, sizes: Sequence[int], move: Callable[[int, int], None]) -> int:
+        """Call `move(start, width)` for the pieces that all ranks move together; return the end."""
+        start = frames.INLINE_BYTES
+        if max(sizes) > start:
+            shared = plan.shared_size([_beyond_frame(size) for size in sizes])
+            for width in plan.pieces(shared, self._wire.size):
+                move(start, width)
+                start += width
+        return start
+
+    def gather(self, item: Any, root: int | None) -> list[np.ndarray]:
+        """All ranks' payloads on the root, or on every rank if there is none."""
+        wire = self._wire
+        [payload], flags = self._pickle([item])
+        opened = self._open(dict(enumerate(wire.all_gather(self._frame(payload, flags), True))))
+        keep = root in (None, wire.rank)
+        arrivals = [_Arrival(frame) for frame in opened] if keep else []
+
+        def move(start: int, width: int) -> None:
+            rows = wire.all_gather(_piece(payload, start, width), keep)
+            for rank, arrival in enumerate(arrivals):
+                arrival.put(start, rows[rank])
+
+        start = self._shared([frame.size for frame in opened], move)
+        for rank, frame in enumerate(opened):
+            if frame.size > start:
+                mine = payload if rank == wire.rank else _NOTHING
+                self._relay(mine, start, frame.size, rank, arrivals[rank] if keep else None)
+        return [arrival.data for arrival in arrivals]
+
+    def broadcast(self, item: Any, root: int) -> list[np.ndarray]:
+        """The root's payload, on the other ranks."""
+        is_root = self._wire.rank == root
+        [payload], flags = self._pickle([item]) if is_root else ([_NOTHING], 0)
+        [frame] = self._open({root: self._wire.broadcast(self._frame(payload, flags), root, True)})
+        arrival = None if is_root else _Arrival(frame)
+        self._relay(payload, frames.INLINE_BYTES, frame.size, root, arrival)
+        return [arrival.data] if arrival else []
+
+    def scatter(self, items: Sequence[Any], root: int) -> list[np.ndarray]:
+        """This rank's payload, from the root's list."""
+        wire = self._wire
+        payloads, flags = self._pickle(items) if wire.rank == root else ([_NOTHING] * wire.size, 0)
+        if any(_beyond_frame(payload.size) for payload in payloads):
+            flags |= frames.MORE
+        rows = np.stack([self._frame(payload, flags) for payload in payloads])
+        [frame] = self._open({root: wire.scatter(rows, root)})
+        arrival = _Arrival(frame)
+        if not frame.flags & frames.MORE:
+            return [arrival.data]
+
+        def move(start: int, width: int) -> None:
+            rows = np.stack([_piece(payload, start, width) for payload in payloads])
+            arrival.put(start, wire.scatter(rows, root))
+
+        sizes = self._sizes_from(root, payloads)
+        if sizes[wire.rank] != frame.size or max(sizes) > self._limit:
+            raise DamagedError("the sizes that the root sent do not match its frames")
+        start = self._shared(sizes, move)
+        for rank, size in enumerate(sizes):
+            self._relay(payloads[rank], start, size, root, arrival if rank == wire.rank else None)
+        return [arrival.data]
+
+    def _sizes_from(self, root: int, payloads: Sequence[Payload]) -> list[int]:
+        table = np.array([payload.size for payload in payloads], "<u8").view(np.uint8)
+        arrival = _Arrival(frames.Frame(0, len(table), memoryview(b"")))
+        self._relay(Payload([table.data]), 0, len(table), root, arrival)
+        return list(arrival.data.view("<u8").tolist())

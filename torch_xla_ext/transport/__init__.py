@@ -1,0 +1,1 @@
+"""Moves tensors between ranks, on the device (HLO) or on the host (Gloo)."""

@@ -1,0 +1,59 @@
+"""The life of a group's Gloo context."""
+
+import contextlib
+import datetime
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_xla_ext._compat import c10d
+
+# Gloo's own timeout would name no rank, so the guard keeps the deadlines.
+_NEVER = datetime.timedelta(days=365)
+_UNUSED_TAG = 2**31 - 1
+
+
+@contextlib.contextmanager
+def _without_greeting() -> Iterator[None]:
+    """Keep Gloo's "Rank 0 is connected" line off stdout. Other output is only delayed."""
+    with contextlib.suppress(AttributeError, ValueError):
+        sys.stdout.flush()
+    try:
+        stdout = os.dup(1)
+    except OSError:  # There is no stdout.
+        yield
+        return
+    with open(stdout, "wb") as real, tempfile.TemporaryFile() as captured:
+        os.dup2(captured.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout, 1)
+            captured.seek(0)
+            real.write(re.sub(rb"\[Gloo\] Rank .*\n", b"", captured.read()))
+
+
+def connect(store: dist.Store, rank: int, size: int, address: str, seconds: float) -> Any:
+    with _without_greeting():
+        gloo = c10d.make_gloo(store, rank, size, address, datetime.timedelta(seconds=seconds))
+    gloo.set_timeout(_NEVER)
+    return gloo
+
+
+def disconnect(gloo: Any) -> None:
+    """Close the connections, which ends the operations that wait on them.
+
+    Gloo has no call for this, but does it when a receive times out.
+    """
+    for peer in range(gloo.size()):
+        if peer != gloo.rank():
+            with contextlib.suppress(RuntimeError):
+                gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(
+                    datetime.timedelta(milliseconds=1)
+                )
