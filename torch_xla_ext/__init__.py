@@ -16,11 +16,12 @@ from torch_xla_ext._options import Options
 from torch_xla_ext.backend.registration import register as _register
 
 if TYPE_CHECKING:
+    from torch_xla_ext.data.loader import ShardedDeviceLoader
     from torch_xla_ext.schedule.regions import fused
 
-__all__ = ["CollectiveError", "Options", "fused"]
+__all__ = ["CollectiveError", "Options", "ShardedDeviceLoader", "fused"]
 
-_LAZY = {"fused": "schedule.regions"}
+_LAZY = {"ShardedDeviceLoader": "data.loader", "fused": "schedule.regions"}
 
 
 def __getattr__(name: str) -> Any:

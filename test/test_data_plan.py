@@ -1,0 +1,94 @@
+"""Properties of the loader's arithmetic, and of its view of nested batches."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from torch_xla_ext.data import columns, evidence, plan
+
+counts, worlds, sizes = st.integers(0, 90), st.integers(1, 9), st.integers(1, 7)
+
+
+def gathered(batches, shares):
+    assert len({len(batch) for batch in batches}) == 1
+    rows = [item for batch in batches for item in batch]
+    return [rows[i] for i in plan.order(shares, len(batches[0]))]
+
+
+@given(counts, worlds, sizes)
+def test_dealing_and_gathering_gives_each_sample_once_in_order(count, world, size):
+    steps, seen, padding = list(plan.chunks(range(count), world * size)), [], []
+    for step in steps:
+        taken = [plan.take(plan.split(step, world), rank) for rank in range(world)]
+        assert all(1 <= len(batch) == share.rows <= size for batch, share in taken)
+        assert all(set(batch) <= set(step) for batch, _ in taken)
+        seen += gathered(*zip(*taken, strict=True))
+        padding.append(sum(share.rows - share.real for _, share in taken))
+    assert seen == list(range(count))
+    assert not any(padding[:-1])
+    assert sum(padding) == -count % world  # No less would do.
+
+
+@given(counts, worlds, sizes, st.booleans())
+def test_the_number_of_steps_is_that_of_one_large_batch(count, world, size, drop_last):
+    batches = len(BatchSampler(range(count), size, drop_last))
+    expected = len(BatchSampler(range(count), size * world, drop_last))
+    assert plan.steps(batches, world, drop_last) == expected
+
+
+@given(st.lists(sizes, min_size=1, max_size=6), st.integers(0, 3))
+def test_batches_of_different_sizes_stay_whole(lengths, idle_ranks):
+    batches = [[(i, j) for j in range(length)] for i, length in enumerate(lengths)]
+    taken = [plan.take(batches, rank) for rank in range(len(batches) + idle_ranks)]
+    for batch, (mine, _) in zip(batches, taken, strict=False):
+        assert set(mine) == set(batch)
+    assert gathered(*zip(*taken, strict=True)) == [item for batch in batches for item in batch]
+
+
+@given(st.integers(1, 60), worlds, sizes, st.booleans(), st.integers(1, 2))
+def test_a_distributed_sampler_is_undone(count, world, size, drop_last, copies):
+    """With two copies, pairs of ranks read the same data, as under tensor parallelism."""
+    ranks = [rank for rank in range(world) for _ in range(copies)]
+    samplers = [DistributedSampler(range(count), world, r, False, 0, drop_last) for r in ranks]
+    seen, done = [], 0
+    for batches in zip(*(BatchSampler(each, size, False) for each in samplers), strict=True):
+        rows = len(batches[0])
+        seen += gathered(batches, [plan.woven(rows, done, r, world, count) for r in ranks])
+        done += rows
+    assert seen == list(range(count - count % world if drop_last else count))
+
+
+Pair = collections.namedtuple("Pair", "ids names")
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    pair: Pair
+    extra: dict
+
+
+@given(sizes, st.integers(0, 9))
+def test_resizing_repeats_the_rows_of_every_column(rows, more):
+    def make(ids):
+        names = tuple(f"s{i}" for i in ids)
+        extra = {"both": [torch.tensor(ids), names], "array": np.array(ids), "task": "sum"}
+        return Batch(Pair(torch.tensor(ids)[:, None].repeat(1, rows), list(names)), extra)
+
+    batch = make(range(rows))
+    assert columns.count_rows(batch, 0) == rows
+    resized = columns.Layout((rows,), 0).resize(batch, rows + more)
+    assert repr(resized) == repr(make([i % rows for i in range(rows + more)]))
+
+
+def test_a_digest_follows_the_content_only():
+    def item(value):
+        return {"x": torch.tensor([[1, 2], [3, value]]).bfloat16().T[0], "y": object()}
+
+    assert evidence.digest(item(4)) == evidence.digest(dict(reversed(item(5).items())))
+    values = [torch.tensor(1), torch.tensor(2), np.array([3]), "a", 1.5, np.array(["b"], object)]
+    assert len(set(map(evidence.digest, values))) == len(values)

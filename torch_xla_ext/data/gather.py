@@ -1,0 +1,121 @@
+"""Collects a step's results from all ranks, in order and without the padding."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch_xla.runtime as xr
+
+from torch_xla_ext.data import columns, plan
+from torch_xla_ext.data.columns import Layout
+from torch_xla_ext.data.plan import Share
+from torch_xla_ext.data.team import Team
+
+_Path = tuple[Any, ...]
+
+
+def _at(node: Any, path: _Path) -> Any:
+    for key in path:
+        node = (columns.children(node) or {}).get(key)
+    return node
+
+
+class Step:
+    """What `gather` must know about the batch that the loader gave out last."""
+
+    def __init__(self, team: Team, shares: list[Share], rows: int, batchdim: int) -> None:
+        self._team, self._shares, self._rows = team, shares, rows
+        # Under SPMD a result may cover the global batch, or this process's part of it.
+        lengths = (rows, rows * team.size) if xr.is_spmd() else (rows,)
+        self._layout = Layout(lengths, batchdim)
+
+    def _is_global(self, column: Any, layout: Layout) -> bool:
+        axis = layout.axis(column) if isinstance(column, columns.Array) else None
+        length = len(column) if axis is None else column.shape[axis]
+        return bool(length == self._rows * self._team.size)
+
+    def _describe(self, leaf: Any, path: _Path, layout: Layout) -> str:
+        name = columns.name("x", path)
+        if leaf is None:
+            return f"{name}: None"
+        if not layout.is_column(leaf):
+            is_array = isinstance(leaf, columns.Array)
+            got = f"has the shape {list(leaf.shape)}" if is_array else f"is a {type(leaf).__name__}"
+            raise ValueError(
+                f"gather expected tensors or lists with one entry for each of the step's "
+                f"{layout.lengths[-1]} samples, but {name} {got}. Pass a result for every sample, "
+                "and reduce them after gather has dropped the padding."
+            )
+        scope = "global " if xr.is_spmd() and self._is_global(leaf, layout) else ""
+        if isinstance(leaf, torch.Tensor):
+            return (
+                f"{name}: {scope}{columns.describe(leaf, layout.axis(leaf))} on {leaf.device.type}"
+            )
+        if isinstance(leaf, np.ndarray):  # Arrays of strings differ in their dtype's width.
+            shape = columns.describe(leaf, layout.axis(leaf)).partition("[")[2]
+            return f"{name}: {scope}ndarray[{shape}"
+        return f"{name}: {scope}list"
+
+    def _form(self, value: Any, layout: Layout) -> str:
+        found = columns.leaves(value, layout.is_column)
+        return ", ".join(sorted(self._describe(leaf, p, layout) for p, leaf in found.items()))
+
+    def _forms(self, value: Any, layout: Layout) -> list[str]:
+        return self._team.report(lambda: (None, self._form(value, layout)))[1]
+
+    def _agree(self, value: Any) -> Layout:
+        layout = self._layout
+        if len(set(self._forms(value, layout))) == 1:
+            return layout
+        # A list of one tensor for each sample can look like a list of columns on some ranks.
+        found = columns.leaves(value, layout.is_column)
+        mine = [path for path, leaf in found.items() if isinstance(leaf, list)]
+        lists = {id(_at(value, path)) for paths in self._team.exchange(mine) for path in paths}
+        layout = dataclasses.replace(layout, sample_lists=frozenset(lists))
+        self._team.require_equal(
+            self._forms(value, layout),
+            "what to gather",
+            "Pad tensors to one shape, or pass rows of different lengths as a list: x.tolist().",
+        )
+        return layout
+
+    def _gather_tensor(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        mine = tensor.detach().movedim(axis, 0).contiguous()
+        rows = mine.new_empty((len(mine) * self._team.size, *mine.shape[1:]))
+        dist.all_gather_into_tensor(rows, mine, self._team.group)
+        return rows.movedim(0, axis)
+
+    def gather(self, value: Any) -> Any:
+        layout = self._agree(value)
+        found = columns.leaves(value, layout.is_column)
+        local = sorted(
+            (p for p, c in found.items() if c is not None and not self._is_global(c, layout)),
+            key=repr,
+        )
+        objects = {p: found[p] for p in local if not isinstance(found[p], torch.Tensor)}
+        everyones: list[Any] = [None] * self._team.size
+        if objects:
+            dist.all_gather_object(everyones, objects, self._team.group)
+        joined: dict[_Path, Any] = {}
+        for path in local:
+            column, parts = found[path], (each[path] for each in everyones)
+            if isinstance(column, torch.Tensor):
+                joined[path] = self._gather_tensor(column, layout.axis(column) or 0)
+            elif isinstance(column, np.ndarray):
+                joined[path] = np.concatenate(list(parts), layout.axis(column))
+            else:
+                joined[path] = [item for part in parts for item in part]
+        picks = plan.order(self._shares, self._rows)
+
+        def finish(column: Any, path: _Path) -> Any:
+            if column is None:
+                return None
+            whole = joined.get(path, column)
+            if isinstance(column, columns.Array):
+                whole = whole.detach() if isinstance(whole, torch.Tensor) else whole
+                return columns.select(whole, layout.axis(column) or 0, picks)
+            return type(column)(whole[i] for i in picks)
+
+        return columns.rewrite(value, finish, layout.is_column)

@@ -1,0 +1,208 @@
+"""The public loader, and its loop over the steps of an epoch."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch_xla
+import torch_xla.debug.profiler as xp
+import torch_xla.runtime as xr
+from torch.utils.data import Dataset, IterableDataset
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+from torch_xla_ext.data import evidence, sources
+from torch_xla_ext.data.columns import Layout
+from torch_xla_ext.data.gather import Step
+from torch_xla_ext.data.placement import Placement, SpmdPlacement
+from torch_xla_ext.data.plan import Share
+from torch_xla_ext.data.prefetch import Run
+from torch_xla_ext.data.sources import Piece
+from torch_xla_ext.data.stream import Stream
+from torch_xla_ext.data.team import Team
+
+_NOTHING = Share(0, 0)
+
+
+class _Ready(NamedTuple):
+    piece: Piece
+    on_device: Any
+    form: str
+
+
+def _require_loader(loader: Any) -> None:
+    if isinstance(loader, MpDeviceLoader | ShardedDeviceLoader):
+        advice = "pass the DataLoader that it wraps"
+    elif isinstance(loader, Dataset) or not isinstance(loader, Iterable):
+        advice = "wrap a data set in torch.utils.data.DataLoader"
+    else:
+        return
+    raise TypeError(
+        "ShardedDeviceLoader expected a DataLoader or another iterable of CPU batches, got "
+        f"{type(loader).__name__}; {advice}."
+    )
+
+
+def _at_least(minimum: int, **values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int) or value < minimum:
+            raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+
+
+def _choose_source(loader: Any, team: Team, batchdim: int) -> sources.Source:
+    declared, identities = zip(
+        *team.exchange((evidence.is_declared_sharded(loader), evidence.identity(loader))),
+        strict=True,
+    )
+    if any(declared):
+        return sources.Own(loader, team, batchdim)
+    if len(set(identities)) > 1:
+        evidence.warn_of_different_data()
+        return sources.Own(loader, team, batchdim)
+    if sources.is_plain(loader) and not isinstance(loader.dataset, IterableDataset):
+        return sources.Indexed(loader, team, batchdim)
+    return Stream(loader, team, batchdim)
+
+
+class ShardedDeviceLoader:
+    """Gives each rank its own part of `loader`'s data, prefetched to `device`.
+
+    All ranks take the same number of steps, with batches of the same size: where the data does not
+    divide, samples are repeated, and `gather` drops them again. `loader`'s batch size is that of
+    one rank. Under SPMD a rank is a process, and the batch that it gets is the global one.
+
+    Creating it, each step and `gather` are collective: all ranks must do them, in the thread that
+    traces. The keyword arguments are those of `MpDeviceLoader`.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: torch.device | str,
+        *,
+        batchdim: int = 0,
+        batches_per_execution: int = 1,
+        loader_prefetch_size: int = 16,
+        device_prefetch_size: int = 8,
+        host_to_device_transfer_threads: int = 1,
+        input_sharding: Any = None,
+    ) -> None:
+        _require_loader(loader)
+        _at_least(0, batchdim=batchdim)
+        _at_least(
+            1,
+            batches_per_execution=batches_per_execution,
+            loader_prefetch_size=loader_prefetch_size,
+            device_prefetch_size=device_prefetch_size,
+            host_to_device_transfer_threads=host_to_device_transfer_threads,
+        )
+        device = torch.device(device)
+        if device.type != "xla":
+            raise ValueError(
+                f"ShardedDeviceLoader expected an XLA device, got {device}; "
+                "pass torch_xla.device()."
+            )
+        if input_sharding is not None and not xr.is_spmd():
+            raise ValueError(
+                "input_sharding needs SPMD; call xr.use_spmd() first, or leave it out."
+            )
+        self._batchdim, self._batches_per_execution = batchdim, batches_per_execution
+        self._depths = loader_prefetch_size, device_prefetch_size
+        self._threads = host_to_device_transfer_threads
+        self._team = Team()
+        if xr.is_spmd():
+            self._placement: Placement = SpmdPlacement(device, self._team, input_sharding)
+        else:
+            self._placement = Placement(torch_xla.device() if device.index is None else device)
+        self._source = _choose_source(loader, self._team, batchdim)
+        self._run: Run[_Ready] | None = None
+        self._finished = False
+        self._step: Step | None = None
+
+    def __len__(self) -> int:
+        """The number of steps in an epoch, which is the same on all ranks."""
+        return len(self._source)
+
+    def gather(self, x: Any) -> Any:
+        """All ranks' results for the current batch, in the loader's order, without the padding.
+
+        `x` is a tensor, an array or a list with one entry for each sample of the batch, or dicts,
+        tuples, lists and dataclasses of those. Every rank gets the result, in the same structure.
+        """
+        if self._step is None:
+            raise RuntimeError(
+                "gather needs a current batch, but the loader is not being iterated; "
+                "call it inside the loop, on each step's results."
+            )
+        return self._step.gather(x)
+
+    def _prepare(self, piece: Piece) -> _Ready:
+        layout = Layout((piece.share.rows,), self._batchdim)
+        with torch.no_grad():
+            on_device = self._placement.upload(piece.batch, layout)
+        return _Ready(piece, on_device, self._placement.form(piece.batch, layout))
+
+    def _level(self, ready: _Ready | None, shares: list[Share]) -> _Ready:
+        """Ranks with their own data can differ. Make this one's batch as long as the longest."""
+        lengths = [share.rows for share in shares]
+        rows, mine = max(lengths), shares[self._team.rank]
+        batch = ready.piece.batch if ready else None
+        if 0 in lengths:
+            lent = self._team.broadcast(batch, lengths.index(rows))
+            batch = batch if mine.rows else lent
+        if ready and mine.rows == rows:
+            return ready
+        if mine.rows:
+            batch = Layout((mine.rows,), self._batchdim).resize(batch, rows)
+        return self._prepare(Piece(batch, Share(rows, mine.real)))
+
+    def _next(self, run: Run[_Ready]) -> tuple[Any, Step] | None:
+        """Settle the next step with the other ranks. None at the end of the epoch."""
+
+        def fetch() -> tuple[_Ready | None, Any]:
+            ready = run.next()
+            return ready, (tuple(ready.piece.share), ready.form) if ready else None
+
+        run.step()
+        ready, notes = self._team.report(fetch)
+        shares = [Share(*note[0]) if note else _NOTHING for note in notes]
+        rows = max(share.rows for share in shares)
+        if not any(notes) or (self._source.drop_last and not all(notes)):
+            return None
+        usual = next(note[1] for note in notes if note)
+        self._team.require_equal(
+            [note[1] if note else usual for note in notes],
+            "the form of the batch",
+            "Under SPMD they are parts of one batch; make collate_fn pad to a fixed length.",
+        )
+        batch = self._placement.finish(self._level(ready, shares).on_device)
+        return batch, Step(self._team, shares, rows, self._batchdim)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._run:
+            self._run.join()
+            if not self._finished:
+                self._source.abandon()
+        self._step, self._finished = None, False
+        epoch = self._source.start(sum(self._depths))
+        run = self._run = Run(epoch.pieces, epoch.feed, self._prepare, self._depths, self._threads)
+        del epoch  # The workers end when the run lets go of them.
+        try:
+            for count in itertools.count():
+                if xp.get_tracer_marked_step():  # The profiler's StepTrace has just synced.
+                    xp.set_tracer_marked_step(False)
+                elif count % self._batches_per_execution == 0:
+                    torch_xla.sync()
+                if (found := self._next(run)) is None:
+                    break
+                batch, self._step = found
+                yield batch
+                if self._run is not run:
+                    raise RuntimeError(
+                        "This pass over the loader ended when another one began; "
+                        "use a second ShardedDeviceLoader for a nested loop."
+                    )
+            self._step, self._finished = None, True
+            torch_xla.sync()
+        finally:
+            run.stop()

@@ -1,0 +1,153 @@
+"""Gets this rank's CPU batches out of a loader that can only be read from start to end."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from torch_xla_ext.data import evidence, plan, randomness, sources
+from torch_xla_ext.data.plan import Share
+from torch_xla_ext.data.prefetch import from_this_thread
+from torch_xla_ext.data.sources import Epoch, Piece
+from torch_xla_ext.data.team import Team
+
+# How many steps of a random stream the training loop's own thread reads ahead.
+_RANDOM_STEPS_AHEAD = 2
+
+
+@dataclasses.dataclass
+class _Dealer:
+    """Collates this rank's part of a step's items. Each worker process has a copy."""
+
+    rank: int
+    size: int
+    collate_fn: Callable[[Any], Any] | None
+    ready_made: int | None
+    generators: randomness.Generators | None = None
+
+    def collate(self, items: list[Any], share: Share) -> Piece:
+        batch = items if self.ready_made is None else items[0]
+        batch = self.collate_fn(batch) if self.collate_fn else batch
+        return sources.make_piece(batch, share, self.ready_made)
+
+    def deal(self, items: list[Any]) -> Piece:
+        return self.collate(*plan.take(plan.split(items, self.size), self.rank))
+
+    def deal_in_worker(self, items: list[Any]) -> tuple[Piece, bytes | None]:
+        """A worker's first piece comes with a digest of all ranks' items."""
+        digest = None
+        if self.generators is None:
+            digest = evidence.digest(items)
+            self.generators = randomness.Generators(_worker_seed() + ((self.rank + 1) << 20))
+        with self.generators.in_use():  # What collate_fn draws must not change the stream.
+            return self.deal(items), digest
+
+
+def _worker_seed() -> int:
+    info = get_worker_info()
+    assert info is not None
+    return info.seed
+
+
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    if worker_init_fn:
+        worker_init_fn(worker)
+        randomness.seed_all(_worker_seed())  # It may have seeded by rank.
+
+
+class Stream(sources.Source):
+    """All ranks read the same items under the same random seed, and each keeps its part.
+
+    If the first items differ all the same, the data set shards itself, and is left alone.
+    """
+
+    def __init__(self, loader: Any, team: Team, batchdim: int) -> None:
+        super().__init__(loader, team, batchdim)
+        self._is_plain = sources.is_plain(loader)
+        self._rows = loader.batch_size if self._ready_made is None else 1
+        collate = loader.collate_fn if self._is_plain else None
+        self._dealer = _Dealer(team.rank, team.size, collate, self._ready_made)
+        self._generator = torch.Generator()
+        self._reader: DataLoader[Any] | None = None
+        self._own: sources.Own | None = None
+
+    def __len__(self) -> int:
+        return super().__len__() if self._own is None else len(self._own)
+
+    def abandon(self) -> None:
+        self._reader = None  # Persistent workers have read ahead by different amounts.
+
+    def start(self, ahead: int) -> Epoch:
+        if self._own is not None:
+            return self._own.start(ahead)
+        seed = self._team.exchange(randomness.draw_seed(getattr(self._loader, "generator", None)))[
+            0
+        ]
+        self._generator.manual_seed(seed)
+        if self._is_plain and self._loader.num_workers:
+            return self._read_in_workers(ahead)
+        return self._read_here(seed)
+
+    def _differs(self, digest: bytes | None) -> bool:
+        if len(set(self._team.exchange(digest))) == 1:
+            return False
+        evidence.warn_of_different_data()
+        self._own = sources.Own(self._loader, self._team, self._batchdim)
+        return True
+
+    def _steps_reader(self, **changes: Any) -> DataLoader[Any]:
+        """A loader whose batches are whole steps."""
+        size = self._rows * self._team.size
+        return sources.like(self._loader, batch_size=size, generator=self._generator, **changes)
+
+    def _read_in_workers(self, ahead: int) -> Epoch:
+        if self._reader is None:
+            self._reader = self._steps_reader(
+                collate_fn=self._dealer.deal_in_worker,
+                drop_last=self.drop_last,
+                worker_init_fn=functools.partial(_start_worker, self._loader.worker_init_fn),
+            )
+        results = iter(self._reader)
+        head = self._team.attempt(lambda: list(itertools.islice(results, 1)))
+        if self._differs(head[0][1] if head else None):
+            self._reader = None
+            return self.start(ahead)
+        return Epoch(piece for piece, _ in itertools.chain(head, results))
+
+    def _read_here(self, seed: int) -> Epoch:
+        generators, full = randomness.Generators(seed), self._rows * self._team.size
+
+        def all_steps() -> Iterator[list[Any]]:
+            if self._is_plain:
+                yield from self._steps_reader(collate_fn=list)
+            else:
+                yield from plan.chunks(self._loader, full)
+
+        steps = all_steps()
+
+        def read() -> list[Any]:
+            with generators.in_use():
+                return next(steps, [])
+
+        head = self._team.attempt(read)
+        if self._differs(evidence.digest(head)):  # It may not be readable a second time.
+            items = itertools.chain(head, itertools.chain.from_iterable(steps))
+            return Epoch(
+                self._dealer.collate(batch, Share(len(batch), len(batch)))
+                for batch in plan.chunks(items, self._rows)
+                if len(batch) == self._rows or not self.drop_last
+            )
+        is_random = generators.were_drawn_from
+        pieces = (
+            self._dealer.deal(items)
+            for items in itertools.chain([head], iter(read, []) if is_random else steps)
+            if len(items) >= (full if self.drop_last else 1)
+        )
+        if not is_random:
+            return Epoch(pieces)
+        # The generators are global, so only this thread can lend them to the data set.
+        return Epoch(*from_this_thread(pieces, _RANDOM_STEPS_AHEAD))
