@@ -93,5 +93,7 @@ def apply(edit: Edit, source: str) -> str:
             code = "\n" + code
     elif edit.verb != "replace":
         raise EditError(f"cannot {edit.verb} `{edit.target}`, a {type(node).__name__}")
+    if indent:  # Nested definitions are one blank line apart, not two.
+        code = code.replace("\n\n\n", "\n\n")
     lines[start:end] = [textwrap.indent(code, " " * indent)]
     return "".join(lines)

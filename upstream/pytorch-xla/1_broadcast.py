@@ -2,7 +2,7 @@
 
 Receivers cleared their buffers by multiplying them by zero, but zero
 times NaN or Inf is NaN, which the sum then gave to every rank, the root
-included. Clear them with a mask.
+included. Clear them with a mask, in the functional broadcast too.
 """
 
 # -- file torch_xla/core/xla_model.py
@@ -14,6 +14,15 @@ with torch.no_grad():
   for tensor in tensors:
     mask = send_cpu_data_to_device(is_receiver, tensor.device)[0]
     tensor.masked_fill_(mask, 0)
+
+# -- file torch_xla/_internal/c10d_registration.py
+# -- replace broadcast_xla:no_grad
+with torch.no_grad():
+  # The mask is device data, so that all replicas trace one graph.
+  is_receiver = torch.tensor(xr.global_ordinal() != src)
+  mask = xm.send_cpu_data_to_device(is_receiver, self.device)[0]
+  term = self.masked_fill(mask, 0)
+  return xm.all_reduce(xm.REDUCE_SUM, term, groups=ranks)
 
 # -- file test/pjrt/test_process_group_values.py
 # -- create
@@ -79,6 +88,7 @@ class ProcessGroupValuesTest(absltest.TestCase):
     junk = [float('nan'), float('inf'), 7.0]
     for dtype in (torch.float32, torch.bfloat16):
       tensor = _xla(sent if dist.get_rank() == 1 else junk, dtype)
+      _expect(torch.ops._c10d_functional.broadcast(tensor, 1, ''), sent)
       dist.broadcast(tensor, src=1)
       _expect(tensor, sent)
 
