@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
+import faulthandler
 import functools
 import inspect
+import logging
 import os
 import pickle
 import signal
@@ -40,6 +42,8 @@ def _rank_main(function, rank, world, folder, env, init):
     os.dup2(log, 1)
     os.dup2(log, 2)
     sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
+    logging.basicConfig(force=True)
+    faulthandler.register(signal.SIGUSR1, log)
     try:
         if init is not None:
             dist.init_process_group(**init)
@@ -54,7 +58,11 @@ def _rank_main(function, rank, world, folder, env, init):
 def _collect(pids, folder, awaited, deadline):
     results, end = {}, time.monotonic() + deadline
     while waiting := [rank for rank in awaited if rank not in results]:
-        assert time.monotonic() < end, f"ranks {waiting} did not finish within {deadline} s"
+        if time.monotonic() > end:
+            for rank in waiting:
+                os.kill(pids[rank], signal.SIGUSR1)  # Prints its stack.
+            time.sleep(0.5)
+            pytest.fail(f"ranks {waiting} did not finish within {deadline} s", pytrace=False)
         time.sleep(0.02)
         for rank in waiting:
             if (folder / f"outcome{rank}").exists():
@@ -71,11 +79,11 @@ def run_ranks(
     world=2,
     *,
     backend="xlax",
-    timeout=60,
+    timeout=40,
     options=None,
     env=None,
     victims=(),
-    deadline=180,
+    deadline=120,
 ):
     """Fork `world` ranks as torchrun would start them; return each `function(rank, world)`.
 

@@ -109,7 +109,6 @@ def test_a_sharded_tensor_is_refused(rank, world):
     same(whole, TABLE * 2)
 
 
-@pytest.mark.xfail(strict=True, reason="the engine checks the sharding before it flushes")
 @under_spmd
 def test_a_sharded_tensor_is_refused_in_any_form(rank, world):
     assert_refused(sharded(TABLE) * 2)

@@ -1,5 +1,6 @@
 """The errors that collectives raise."""
 
+import contextlib
 from collections.abc import Iterable
 
 import torch.distributed as dist
@@ -9,8 +10,21 @@ class CollectiveError(dist.DistError):
     """A collective failed. `culprits` is the sorted list of the global ranks at fault."""
 
     def __init__(self, message: str, culprits: Iterable[int] = ()) -> None:
-        super().__init__(message)
+        dist.DistError.__init__(self, message)
         self.culprits = sorted(set(culprits))
+
+
+def also_like(
+    cause: BaseException | None, message: str, culprits: Iterable[int]
+) -> CollectiveError:
+    """An error that handlers for this rank's own exception catch too, as on other backends."""
+    if cause is not None:
+        with contextlib.suppress(TypeError):  # The two types may not mix.
+            members = {"__reduce__": lambda self: (CollectiveError, (message, self.culprits))}
+            mixed = type("CollectiveError", (CollectiveError, type(cause)), members)
+            error: CollectiveError = mixed(message, culprits)
+            return error
+    return CollectiveError(message, culprits)
 
 
 class CollectiveMismatchError(CollectiveError):

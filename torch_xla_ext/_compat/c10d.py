@@ -118,14 +118,52 @@ def override_xla_kernel(operator: str, kernel: Callable[..., Any]) -> None:
     """Make XLA tensors reach `kernel(previous kernel, *arguments)` for "namespace::name"."""
     namespace, name = operator.split("::")
     previous = torch.library.get_kernel(operator, "XLA")
+    overload = getattr(getattr(torch.ops, namespace), name).default
+    generic = functools.partial(overload._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+    # Without a kernel for XLA, the generic one ran. `call_boxed` would crash on its list results.
+    had_kernel = overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.XLA)
 
     def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return kernel(functools.partial(previous.call_boxed, keys), *args, **kwargs)
+        before = functools.partial(previous.call_boxed, keys) if had_kernel else generic
+        return kernel(before, *args, **kwargs)
 
     _libraries.append(torch.library.Library(namespace, "IMPL"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
         _libraries[-1].impl(name, call, "XLA", with_keyset=True, allow_override=True)
+
+
+def before_cpu_fallback(callback: Callable[[Any], None]) -> None:
+    """Call back before an operator that has no kernel for its device copies its inputs to the CPU."""
+
+    def call(keys: Any, tensors: Any) -> Any:
+        callback(tensors)
+        rest = keys.remove(torch._C.DispatchKey.BackendSelect)
+        return torch.ops.aten._to_cpu.default.redispatch(rest, tensors)
+
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    _libraries[-1].impl("_to_cpu", call, "BackendSelect", with_keyset=True)
+
+
+def called_from(module: str) -> bool:
+    """Whether code of this module is on the calling thread's stack. Slow."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != module:
+        frame = frame.f_back
+    return frame is not None
+
+
+def let_zero_load_xla_state() -> None:
+    """ZeroRedundancyOptimizer loads its peers' state with `map_location="xla"`, which torch lacks.
+
+    XLA tensors are saved as CPU storage plus their device, so the storage can stay where it is.
+    """
+
+    def restore(storage: Any, location: str) -> Any:
+        zero = "torch.distributed.optim.zero_redundancy_optimizer"
+        return storage if location.startswith("xla") and called_from(zero) else None
+
+    torch.serialization.register_package(1000, lambda _: None, restore)
 
 
 def complete_mesh(mesh: Any, constructor_arguments: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Thin aliases for private names of torch_xla 2.9."""
 
 import contextlib
-import sys
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 from torch_xla.distributed import xla_backend
 from torch_xla.experimental import plugins
+
+from torch_xla_ext._compat import c10d
 
 _C = torch_xla._XLAC
 
@@ -118,10 +120,36 @@ def in_compiled_step() -> bool:
 
 def dynamo_is_tracing() -> bool:
     """Whether the openxla backend of `torch.compile` is recording a graph to replay. Slow."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != "torch_xla._dynamo.dynamo_bridge":
-        frame = frame.f_back
-    return frame is not None
+    return c10d.called_from("torch_xla._dynamo.dynamo_bridge")
+
+
+def before_reads(callback: Callable[[Sequence[torch.Tensor]], None]) -> None:
+    """Call back with the tensors before anything launches just the part of the graph they need."""
+
+    def as_tensor(value: Any) -> torch.Tensor:
+        """The dispatcher hands a kernel in Python a number in place of a wrapped scalar."""
+        wide = {float: torch.float64, complex: torch.complex128}.get(type(value))
+        return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=wide)
+
+    def to_copy(previous: Callable[..., Any], tensor: Any, **options: Any) -> Any:
+        if (device := options.get("device")) and device.type == "cpu":
+            callback([tensor])
+        return previous(as_tensor(tensor), **options)
+
+    def copy(previous: Callable[..., Any], target: Any, source: Any, *args: Any) -> Any:
+        if target.is_cpu:
+            callback([source])
+        return previous(target, as_tensor(source), *args)
+
+    def launching(launch: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        callback(tensors)
+        return launch(tensors, *args, **kwargs)
+
+    c10d.override_xla_kernel("aten::_to_copy", to_copy)
+    c10d.override_xla_kernel("aten::copy_", copy)
+    c10d.before_cpu_fallback(callback)  # `item()` and `bool()` are among those.
+    for name in ("_xla_sync_multi", "_xla_get_cpu_tensors"):  # `xm.save` and `torch.compile`
+        setattr(_C, name, functools.partial(launching, getattr(_C, name)))
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -273,6 +273,8 @@ class Engine:
         if route.on_device:
             self.guard.begin(call, collective=False)
             self.trace_route(call, route, ", fused")
+            # torch.compile drops the token, so only a used result keeps the root in a broadcast.
+            transfer.keep = True
             if transfer.width:
                 Device(route).trace(transfer)
         elif xla.dynamo_is_tracing():
@@ -308,7 +310,11 @@ class Engine:
 
 
 def refuse_sharded(tensors: Sequence[torch.Tensor]) -> None:
-    if xr.is_spmd() and any(map(xla.is_sharded, tensors)):
+    if not xr.is_spmd():
+        return
+    tensors = [getattr(tensor, "global_tensor", tensor) for tensor in tensors]  # XLAShardedTensor
+    graph.flush(tensors)  # A result's sharding is known only once it is compiled.
+    if any(map(xla.is_sharded, tensors)):
         raise ArgumentError(
             "expected a tensor that this process holds whole, got one that SPMD has sharded over "
             "the devices. Its value is already global, so compute on it directly, or pass .cpu()"

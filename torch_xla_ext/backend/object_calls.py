@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torch_xla_ext._compat import c10d, xla
-from torch_xla_ext._errors import CollectiveError, name_ranks
+from torch_xla_ext._errors import CollectiveError, also_like, name_ranks
 from torch_xla_ext.backend.arguments import ArgumentError
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.group import ProcessGroupXlax
@@ -46,7 +46,7 @@ def _load(engine: Engine, call: Call, payloads: list[np.ndarray]) -> list[Any]:
             me = engine.ranks[engine.rank]
             raise CollectiveError(f"{call} failed: rank {me} {reason}", [me])
         except CollectiveError as failure:
-            raise failure from error
+            raise also_like(error, str(failure), failure.culprits) from error
     if engine.options.checks:
         engine.guard.agree(call)
     return items
@@ -78,9 +78,8 @@ def _collect(
                     ranks_by_reason.setdefault(reason, []).append(engine.ranks[rank])
                 causes = [f"{name_ranks(ranks)} {why}" for why, ranks in ranks_by_reason.items()]
                 culprits = [engine.ranks[rank] for rank in error.reasons]
-                raise CollectiveError(
-                    f"{call} failed: {'; '.join(causes)}", culprits
-                ) from error.__cause__
+                message = f"{call} failed: {'; '.join(causes)}"
+                raise also_like(error.__cause__, message, culprits) from error.__cause__
         return _load(engine, call, payloads)
 
 
@@ -100,7 +99,9 @@ def _root(
 def _require_room(what: str, items: Any, count: int) -> None:
     if not hasattr(items, "__setitem__") or len(items) < count:
         got = f"{len(items)}" if isinstance(items, list) else repr(type(items).__name__)
-        raise ArgumentError(f"expected {what} to be a list of {count} entries to fill, got {got}")
+        raise ArgumentError(
+            f"Expected argument {what} to be a list of size at least {count}. Got {got}."
+        )
 
 
 def _fill(slots: Any, items: list[Any]) -> None:

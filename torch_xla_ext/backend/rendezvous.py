@@ -1,6 +1,5 @@
 """Finds the store, the rank and the world size for `init_process_group("xlax")`."""
 
-import dataclasses
 import datetime
 import json
 import os
@@ -14,7 +13,6 @@ import torch_xla.runtime as xr
 
 from torch_xla_ext import _net
 from torch_xla_ext._compat import xla
-from torch_xla_ext._redirect import redirect
 from torch_xla_ext.transport.device import Device
 from torch_xla_ext.transport.routing import Route
 
@@ -24,46 +22,9 @@ _ADDRESS_BYTES = 256
 # rank 0 is about to close.
 _stores: dict[tuple[str | None, ...], dist.Store] = {}
 
-_SPMD_FIRST = "Call xr.use_spmd() before init_process_group."
-
-
-def _plan_each_shard_once(original: Callable[..., Any], planner: Any, all_plans: list[Any]) -> Any:
-    """SPMDSavePlanner drops every copy of a shard that two devices of one process hold."""
-    plans = []
-    for plan in all_plans:
-        unique = {item.index: item for item in plan.items}
-        plans.append(dataclasses.replace(plan, items=list(unique.values())))
-    return original(planner, plans)
-
-
-def _prepare_spmd() -> None:
-    from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
-
-    redirect(SPMDSavePlanner.create_global_plan, _plan_each_shard_once)
-
-
-def _use_spmd_late(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    # torch_xla keeps its first device for good, and would crash on the first sharded tensor.
-    if xla.is_replica():
-        raise RuntimeError(
-            f"SPMD cannot start, as this process is already a replica. {_SPMD_FIRST}"
-        )
-    original(*args, **kwargs)
-    # Without RANK or SPMD, each host of a pod takes itself for the whole job.
-    if dist.is_initialized() and dist.get_world_size() == 1 and xr.process_count() > 1:
-        raise RuntimeError(
-            f"SPMD has {xr.process_count()} processes, but each has already made a process group "
-            f"of its own, with one rank. {_SPMD_FIRST}"
-        )
-    _prepare_spmd()
-
 
 def start_runtime() -> None:
     """Under torchrun, start this process's XLA runtime as one replica of the job, or for SPMD."""
-    if xr.is_spmd():
-        _prepare_spmd()
-    else:
-        redirect(xr.use_spmd, _use_spmd_late)
     if "LOCAL_RANK" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
         return
     if xr.is_spmd():

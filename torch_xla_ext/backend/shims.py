@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torch_xla_ext._compat import c10d, xla
 from torch_xla_ext._redirect import redirect
-from torch_xla_ext.backend import functional, object_calls
+from torch_xla_ext.backend import functional, object_calls, spmd
 from torch_xla_ext.backend.group import ProcessGroupXlax
 
 
@@ -45,12 +45,14 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return (original if backend == "xla" else c10d.new_group)(*args, **kwargs)
 
 
-def _init_mesh(
-    original: Callable[..., None], mesh: Any, device_type: str, *args: Any, **kwargs: Any
-) -> None:
-    original(mesh, device_type, *args, **kwargs)
+def _init_mesh(original: Callable[..., None], mesh: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(mesh, *args, **kwargs)
     # torch takes every "xla" mesh for an SPMD one, which needs no groups.
-    if device_type == "xla" and isinstance(dist.group.WORLD, ProcessGroupXlax) and not xr.is_spmd():
+    if (
+        mesh.device_type == "xla"
+        and isinstance(dist.group.WORLD, ProcessGroupXlax)
+        and not xr.is_spmd()
+    ):
         c10d.complete_mesh(mesh, kwargs)
 
 
@@ -66,4 +68,6 @@ def install() -> None:
     _for_xlax_groups(dist.monitored_barrier, _monitored_barrier)
     redirect(xla.four_argument_new_group, _new_group)
     redirect(DeviceMesh.__init__, _init_mesh)
+    c10d.let_zero_load_xla_state()
     functional.install()
+    spmd.install()

@@ -184,7 +184,9 @@ class Guard:
         if verdict is None and ready(_SLICE_SECONDS):  # The last rank came just now.
             return
         cause, culprits = verdict or ("all ranks made the call, but it did not finish", [])
-        cause = f"timed out after {timeout:g} s: {cause}\n{self.peers.last_calls(statuses)}"
+        cause = (
+            f"timed out (the timeout is {timeout:g} s): {cause}\n{self.peers.last_calls(statuses)}"
+        )
         self.pronounce(Verdict(cause, culprits))
         self.check(call)
 

@@ -129,7 +129,11 @@ class Lowering:
         b, part = self._b, x.size // self._ranks
         while x.size > part:
             half = x.size // part // 2 * part
-            folded = b.binary(opcode, b.slice(x, 0, half), b.slice(x, half, half))
+            sides = b.slice(x, 0, half), b.slice(x, half, half)
+            folded = b.binary(opcode, *sides)
+            if _is_float(x.type) and opcode in ("minimum", "maximum"):
+                for side in sides:
+                    folded = b.select(b.compare("NE", side, side), side, folded)
             x = b.concatenate([folded, b.slice(x, 2 * half, x.size - 2 * half)])
         return x
 

@@ -67,9 +67,9 @@ class Exchange:
             return [Payload.of(item, self._limit) for item in items], 0
         except Exception as error:
             self._error = error
-            reason = f"could not pickle its object: {type(error).__name__}: {error}"
+            reason = f"could not pickle an object: {type(error).__name__}: {error}"
             if isinstance(error, TooLargeError):
-                reason = f"has too large an object: {error}"
+                reason = f"refused too large an object: {error}"
             text = reason.encode(errors="replace")[: frames.INLINE_BYTES]
             return [Payload([memoryview(text)])] * len(items), frames.FAILED
 

@@ -8,7 +8,7 @@ The thread that traces owns this state. The autograd engine's threads take turns
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,18 +30,17 @@ def has_collectives() -> bool:
 
 def forget_collectives() -> None:
     global _token
-    if _token is not None:
-        _token = None
-        for name in _READS:
-            delattr(torch.Tensor, name)
+    _token = None
 
 
 def flush(operands: Iterable[torch.Tensor] = ()) -> None:
     """Launch all pending work. Launching only the operands could run an `xm` collective twice."""
     for operand in operands:
         c10d.sync_view(operand)
-    forget_collectives()
-    xla.launch_live_tensors()
+    try:
+        xla.launch_live_tensors()
+    finally:  # Only now: the live token keeps a collective whose result this rank drops.
+        forget_collectives()
 
 
 def flush_collectives() -> None:
@@ -49,70 +48,32 @@ def flush_collectives() -> None:
         flush()
 
 
+def _before_read(tensors: Sequence[torch.Tensor]) -> None:
+    if has_collectives() and any(map(xla.is_pending, tensors)):
+        flush()
+
+
 @functools.cache
 def _first_token() -> torch.Tensor:
-    c10d.override_xla_kernel("aten::_to_cpu", _read_after_flush)
+    # Reads pay for this hook only in a process that has traced a collective.
+    xla.before_reads(_before_read)
     return xla.upload(torch.tensor(False))
 
 
-def trace(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def trace(program: hlo.Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
     for tensor in inputs:
         c10d.sync_view(tensor)
     return xla.call(program.name, isolated.computation(program), inputs)
 
 
+def tagged(tensor: torch.Tensor, type: str, tag: int) -> torch.Tensor:
+    """The same value, through a node whose hash differs for each tag."""
+    identity = hlo.Convert(hlo.Array(type, tuple(tensor.shape)), type)
+    return xla.call(f"xlax_tag_{tag}", isolated.computation(identity), [tensor])[0]
+
+
 def trace_collective(program: hlo.Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Add a chained collective to the graph, after those that are already in it."""
     global _token
-    follows = has_collectives()
-    *outputs, token = trace(program, [*inputs, _token if _token is not None else _first_token()])
-    if not follows:
-        for name, method in _READS.items():
-            setattr(torch.Tensor, name, method)
-    _token = token
+    *outputs, _token = trace(program, [*inputs, _token if has_collectives() else _first_token()])
     return outputs
-
-
-def _read_after_flush(read: Callable[..., Any], *args: Any) -> Any:
-    """`item()`, `bool()` and every operator that falls back to the CPU come through here."""
-    flush_collectives()
-    return read(*args)
-
-
-def _guarded(name: str, reads: Callable[..., torch.Tensor | None]) -> Callable[..., Any]:
-    method = getattr(torch.Tensor, name)
-
-    @functools.wraps(method)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        tensor = reads(*args, **kwargs)
-        if isinstance(tensor, torch.Tensor) and xla.holds(tensor):
-            c10d.sync_view(tensor)
-            if xla.is_pending(tensor):
-                flush_collectives()
-        return method(*args, **kwargs)
-
-    return guarded
-
-
-def _itself(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return tensor
-
-
-def _moved_to_cpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor | None:
-    target = args[0] if args else kwargs.get("device", kwargs.get("other"))
-    return tensor if str(getattr(target, "device", target)).startswith("cpu") else None
-
-
-def _copied_to_cpu(tensor: torch.Tensor, other: Any = None, *args: Any, **kwargs: Any) -> Any:
-    return other if tensor.is_cpu else None
-
-
-# The reads that reach no kernel of their own. They shadow torch.Tensor's inherited methods only
-# while collectives are pending.
-_READS = {
-    "cpu": _guarded("cpu", _itself),
-    "numpy": _guarded("numpy", _itself),
-    "tolist": _guarded("tolist", _itself),
-    "to": _guarded("to", _moved_to_cpu),
-    "copy_": _guarded("copy_", _copied_to_cpu),
-}

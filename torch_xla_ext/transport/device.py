@@ -28,6 +28,16 @@ def _shapes(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:
     return tuple([tuple(tensor.shape) for tensor in tensors])
 
 
+def _is_shape(tensor: torch.Tensor) -> bool:
+    """Whether ranks may be gathering it to compare sizes, as torchmetrics does.
+
+    torch_xla's graph hash cannot tell which of two like inputs a graph uses a second time. So
+    `sizes[0] == max(sizes)` and `sizes[1] == max(sizes)` share a program, and one gets the other's
+    answer. Tagging each rank's size keeps them apart.
+    """
+    return tensor.dtype == torch.int64 and tensor.dim() <= 1 and tensor.numel() <= 8
+
+
 class DeviceFlight(isolated.Completion):
     """Its results are already in the targets, as values that the device will fill in."""
 
@@ -87,6 +97,8 @@ class Device:
             values = outputs[: len(results)]
             if not transfer.is_even:
                 values = run(hlo.Regroup(type, results, wanted, arrived, transfer.receive), values)
+            if transfer.kind == "all_gather" and _is_shape(transfer.sources[0]) and len(values) > 1:
+                values = [graph.tagged(value, type, i) for i, value in enumerate(values)]
             store(transfer.targets, values)
         return outputs
 

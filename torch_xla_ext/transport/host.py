@@ -98,6 +98,8 @@ class Host:
         assert transfer.op is not None
         op, flat = transfer.op, flatten(transfer.sources)
         dtype = flat.dtype
+        if dtype == torch.bool and op == "sum":  # Gloo would add the bytes.
+            op = "max"
         wider = torch.float32 if (dtype, op) == (torch.float16, "avg") else _WIDER.get(dtype, dtype)
         in_place = transfer.sources is transfer.targets and transfer.keep
         total = flat.to(wider, copy=not in_place)

@@ -1,0 +1,295 @@
+"""Values of every tensor collective on real ranks, against answers worked out locally."""
+
+import logging
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch_xla
+import torch_xla.debug.metrics as met
+
+import torch_xla_ext
+from torch_xla_ext.backend.group import ProcessGroupXlax
+from torch_xla_ext.cli import catalog
+
+from harness import compiles, on_ranks, own_output, run_ranks, same, shared_dir, to_xla
+
+NAN, INF = float("nan"), float("inf")
+# One call for each lowering. The others differ only in how they cut and join tensors.
+LOWERED = [
+    "broadcast",
+    "scatter",
+    "gather",
+    "all_to_all_single, uneven",
+    "all_reduce",
+    "reduce_scatter",
+]
+
+
+@on_ranks(3, deadline=400)
+def test_every_lowering_and_dtype_on_the_device(rank, world):
+    for dtype in catalog.DTYPES:
+        for name in LOWERED:
+            catalog.verify(name, dtype=dtype, full_f64=True)
+
+
+@on_ranks(3)
+def test_every_call_and_dtype_on_the_host(rank, world):
+    for dtype in catalog.DTYPES:
+        for name in catalog.CALLS:
+            for shape in [(2, 3), (), (0, 2)]:
+                catalog.verify(name, dtype=dtype, shape=shape, on_xla=False, full_f64=True)
+
+
+@on_ranks(2)
+def test_every_call_and_shape_on_the_device(rank, world):
+    for name in catalog.CALLS:
+        for shape, dtype in [
+            ((), torch.int64),
+            ((0, 2), torch.float32),
+            ((3, 1, 5), torch.complex64),
+        ]:
+            catalog.verify(name, dtype=dtype, shape=shape)
+
+
+@on_ranks(2)
+def test_every_call_fused(rank, world):
+    for dtype in (torch.float32, torch.float64, torch.bool):
+        trials = [(name, next(catalog.trials(name, dtype=dtype))) for name in catalog.CALLS]
+        with torch_xla_ext.fused():
+            outcomes = [(trial, catalog.CALLS[name](trial)) for name, trial in trials]
+        for trial, outcome in outcomes:
+            trial.verify(outcome)
+
+
+@on_ranks(1)
+def test_a_single_rank(rank, world):
+    for name in catalog.CALLS:
+        for on_xla in (True, False):
+            catalog.verify(name, on_xla=on_xla)
+
+
+@on_ranks(2, options=torch_xla_ext.Options(checks=False))
+def test_without_checks(rank, world):
+    for name in catalog.CALLS:
+        for on_xla in (True, False):
+            trial = next(catalog.trials(name, on_xla=on_xla))
+            trial.verify(catalog.CALLS[name](trial))
+    gathered = [None] * world
+    dist.all_gather_object(gathered, rank)
+    assert gathered == [0, 1]
+
+
+@on_ranks(3, env={"XLA_FLAGS": "--xla_dump_to={dir}/hlo{rank} --xla_dump_hlo_as_text"})
+def test_all_roots_and_ranks_share_one_program(rank, world):
+    for name, opcode in [("scatter", " reduce-scatter("), ("gather", " all-gather(")]:
+        before = compiles()
+        for root in range(world):
+            catalog.verify(name, root=root)
+        assert compiles() == before + 1
+        dist.barrier()
+        dumps = [
+            sorted((shared_dir() / f"hlo{r}").glob("*before_optimizations.txt"))
+            for r in range(world)
+        ]
+        [program] = {files[-1].read_text() for files in dumps}
+        assert opcode in program
+        dist.barrier()
+
+
+@on_ranks(4, backend=None)
+def test_ranks_that_differ_from_replica_ids(replica, world):
+    rank = [2, 0, 3, 1][replica]
+    dist.init_process_group("xlax", rank=rank, world_size=world)
+    assert (dist.get_rank(), torch_xla.runtime.global_ordinal()) == (rank, replica)
+    halves = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    for group in (None, halves[rank // 2]):
+        for name in ["broadcast", "scatter", "gather", "all_to_all", "reduce_scatter_tensor"]:
+            catalog.verify(name, group=group, root=1)
+        catalog.verify("scatter", group=group, dtype=torch.float64)
+    gathered = [None] * world
+    dist.all_gather_object(gathered, (rank, "x" * 9000))
+    assert [first for first, _ in gathered] == [0, 1, 2, 3]
+    assert met.metric_data("ExecuteTime")[0] >= 14
+
+
+@on_ranks(3)
+def test_nan_wins_min_and_max_and_inf_stays_put(rank, world):
+    for dtype in (torch.float32, torch.bfloat16, torch.float64):
+        for op, last in [(dist.ReduceOp.MAX, [INF, -1]), (dist.ReduceOp.MIN, [-INF, -3])]:
+            x = torch.tensor([1.0, 1.0, 1.0, [INF, 0, -INF][rank], -1.0 - rank], dtype=dtype)
+            x[rank] = NAN
+            x = x.to("xla")
+            dist.all_reduce(x, op)
+            same(x, [NAN] * 3 + last)
+    x = torch.ones(2).to("xla")
+    dist.all_reduce(x)
+    same(x, [3, 3])
+
+
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@on_ranks(2)
+def test_averages_and_premultiplied_sums(rank, world, device):
+    x = torch.tensor([60000.0], dtype=torch.float16).to(device)
+    dist.all_reduce(x, dist.ReduceOp.AVG)
+    same(x, [60000])
+    for factor in (0.5, torch.tensor([0.5])):
+        x = torch.tensor([2.0 + 2 * rank]).to(device)
+        dist.all_reduce(x, dist._make_nccl_premul_sum(factor))
+        same(x, [3])
+
+
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@on_ranks(2)
+def test_views_are_written_through(rank, world, device):
+    base = torch.arange(12.0).reshape(3, 4).to(device)
+    expected = torch.arange(12.0).reshape(3, 4)
+    column = base[:, 1]
+    base += rank  # The view is now stale.
+    dist.all_reduce(column)
+    expected = expected + rank
+    expected[:, 1] = 2 * torch.arange(12.0).reshape(3, 4)[:, 1] + 1
+    same(base, expected)
+
+    whole = torch.zeros(2, 2).to(device)
+    dist.all_gather(list(whole.t()), torch.tensor([1.0, 2.0]).to(device) + 10 * rank)
+    same(whole, [[1, 11], [2, 12]])
+
+    flat = torch.full((4,), float(rank + 1)).to(device)  # In place, as FSDP does it.
+    dist.all_gather_into_tensor(flat, flat[2 * rank : 2 * rank + 2])
+    same(flat, [1, 1, 2, 2])
+    dist.all_to_all_single(flat, flat)
+    same(flat, [rank + 1] * 4)
+
+    pairs = torch.tensor([1 + 1j, 2 + 2j, 3 + 3j]).to(device)
+    dist.all_reduce(pairs[1:])
+    same(pairs, [1 + 1j, 4 + 4j, 6 + 6j])
+
+
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@on_ranks(2)
+def test_autograd_does_not_see_the_write(rank, world, device):
+    weight = torch.full((2,), rank + 1.0).to(device).requires_grad_()
+    scale = torch.full((2,), 3.0).to(device)
+    loss = (weight * scale).sum()
+    dist.broadcast(scale, 0)  # DDP does this to buffers that a backward pass still needs.
+    dist.broadcast(weight, 1)
+    loss.backward()
+    same(weight, [2, 2])
+    same(weight.grad, [3, 3])
+
+
+@on_ranks(2, env={"XLA_USE_BF16": 1})
+def test_tensors_that_the_device_holds_in_a_narrower_type(rank, world):
+    for dtype in (torch.float32, torch.float64):
+        x = torch.tensor([rank + 1, 4], dtype=dtype).to("xla")
+        dist.all_reduce(x)
+        dist.broadcast(x, 1)
+        same(x, [3, 8])
+
+
+@on_ranks(2, env={"XLA_COMPILATION_CACHE_SIZE": 2})
+def test_programs_that_torch_xla_has_evicted(rank, world):
+    for size in [1, 2, 3, 4, 1]:
+        catalog.verify("broadcast", shape=(size,))
+
+
+@on_ranks(2)
+def test_eager_mode(rank, world):
+    torch_xla.experimental.eager_mode(True)
+    x = torch.ones(2).to("xla") * (rank + 1)
+    dist.all_reduce(x)
+    with torch_xla_ext.fused():
+        dist.all_reduce(x)
+    same(x, [6, 6])
+
+
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@on_ranks(2)
+def test_the_coalescing_manager(rank, world, device):
+    xs = [torch.full((n,), rank + 1.0).to(device) for n in (2, 4)]
+    with dist._coalescing_manager():
+        for x in xs:
+            dist.all_reduce(x)
+    gathered = [torch.zeros(2 * len(x)).to(device) for x in xs]
+    with dist._coalescing_manager(device=torch.device(device), async_ops=True) as batch:
+        for out, x in zip(gathered, xs, strict=True):
+            dist.all_gather_into_tensor(out, x)
+    batch.wait()
+    with dist._coalescing_manager():
+        for out, x in zip(xs, gathered, strict=True):
+            dist.reduce_scatter_tensor(out, x)
+    same(torch.cat(xs), [6] * 6)
+
+
+@on_ranks(2)
+def test_sparse_cpu_tensors(rank, world):
+    x = torch.sparse_coo_tensor([[rank, 2]], [1.0, 2.0], (3,))
+    dist.all_reduce(x)
+    same(x.to_dense(), [1, 1, 4])
+
+
+@on_ranks(2)
+def test_the_short_forms_of_the_groups_methods(rank, world):
+    group, x = dist.group.WORLD, to_xla(torch.tensor([rank + 1.0]))
+    group.allreduce(x).wait()
+    group.allreduce([x], op=dist.ReduceOp.PRODUCT).wait()
+    x += rank
+    group.broadcast(x, 1).wait()
+    group.barrier().wait()
+    same(x, [10])
+
+
+def test_no_collective_falls_through_to_gloo():
+    words = ("reduce", "gather", "scatter", "broadcast", "alltoall", "send", "recv", "barrier")
+    collectives = [name for name in dir(dist.ProcessGroup) if any(word in name for word in words)]
+    collectives = [name for name in collectives if not name.startswith("__")]
+    assert len(collectives) >= 20
+    assert [name for name in collectives if name not in vars(ProcessGroupXlax)] == []
+
+
+def _routes(rank, world):
+    logging.getLogger("torch_xla_ext").setLevel(logging.DEBUG)
+    groups = {
+        "local": dist.new_group([1, 2], use_local_synchronization=True),
+        "halves": [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2],
+        "strided": [dist.new_group([0, 2]), dist.new_group(range(1, 4, 2))][rank % 2],
+        "lone pair": dist.new_group([3, 1], group_desc="the others take no part"),
+        "three": dist.new_group([0, 1, 3]),
+        "alone": dist.new_subgroups(1)[0],
+        "forced": dist.new_group(
+            [0, 1], pg_options=torch_xla_ext.Options(subgroups_on_device=False)
+        ),
+    }
+    routes = {}
+    for label, group in groups.items():
+        if not isinstance(group, dist.ProcessGroup):
+            continue
+        seen = len(own_output())
+        for name in ["scatter", "gather", "reduce", "all_to_all, uneven", "reduce_scatter_tensor"]:
+            catalog.verify(name, group=group)
+        gathered = [None] * group.size()
+        dist.all_gather_object(gathered, rank, group)
+        routes[label] = set(re.findall(" takes the (.*)", own_output()[seen:]))
+        assert gathered == dist.get_process_group_ranks(group)
+        catalog.verify("send and recv", group=group)
+    return routes
+
+
+def test_every_kind_of_group():
+    routes = run_ranks(_routes, 4)
+    tiled = {f"device route: groups of 2 tile 4 replicas{how}" for how in ("", ", isolated")}
+    assert routes[1] == {
+        **dict.fromkeys(["halves", "strided", "lone pair", "local"], tiled),
+        "three": {"host route: groups of 3 do not tile 4 replicas"},
+        "alone": {"host route: the group has one rank"},
+        "forced": {"host route: subgroups_on_device is off"},
+    }
+    assert routes[2].keys() == {"halves", "strided", "local", "alone"}
+
+
+@on_ranks(2, env={"PJRT_DEVICE": "CPU"})
+def test_ranks_with_separate_runtimes_use_the_host(rank, world):
+    for name in catalog.CALLS:
+        catalog.verify(name, dtype=torch.bfloat16)

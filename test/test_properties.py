@@ -1,0 +1,224 @@
+"""Seeded property tests of framing, planning, routing and agreement."""
+
+import functools
+import struct
+import tracemalloc
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torch_xla_ext import _protobuf
+from torch_xla_ext._errors import name_ranks
+from torch_xla_ext.guard import agreement, links
+from torch_xla_ext.guard.calls import Call
+from torch_xla_ext.objects import frames, payload, plan
+from torch_xla_ext.objects.exchange import Exchange
+from torch_xla_ext.objects.payload import DamagedError, Payload
+from torch_xla_ext.transport import routing
+
+LIMIT = 1 << 24
+sizes = st.one_of(st.integers(0, 5000), st.integers(0, 3 << 20))
+objects = st.recursive(
+    st.none() | st.integers() | st.text() | st.binary() | st.integers(0, 9000).map(bytearray),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def whole(item):
+    made = Payload.of(item, LIMIT)
+    data = bytearray(made.size)
+    for start in range(0, made.size, 1000):
+        made.read(start, memoryview(data)[start : start + 1000])
+    return data
+
+
+def frame_of(item):
+    data = bytearray(frames.FRAME_BYTES)
+    frames.pack(Payload.of(item, LIMIT), 0, memoryview(data))
+    return data
+
+
+@given(objects, st.lists(st.integers(0, 3000), max_size=3))
+def test_payloads_round_trip(item, lengths):
+    got, arrays = payload.load(memoryview(whole((item, [np.arange(n) for n in lengths]))))
+    assert got == item
+    assert [a.tolist() for a in arrays] == [list(range(n)) for n in lengths]
+    assert all(a.flags.aligned and a.flags.writeable for a in arrays)
+
+
+@given(objects, st.data())
+def test_a_truncated_frame_or_payload_raises(item, data):
+    for parse, intact in [
+        (lambda x: frames.unpack(x, LIMIT), frame_of(item)),
+        (payload.load, whole(item)),
+    ]:
+        with pytest.raises(DamagedError):
+            parse(memoryview(intact)[: data.draw(st.integers(0, len(intact) - 1))])
+
+
+@given(objects, st.data())
+def test_a_damaged_frame_raises(item, data):
+    frame = frame_of(item)
+    used = 16 + len(frames.unpack(memoryview(frame), LIMIT).inline)
+    frame[data.draw(st.integers(0, used - 1))] ^= data.draw(st.integers(1, 255))
+    with pytest.raises(DamagedError):
+        frames.unpack(memoryview(frame), LIMIT)
+
+
+@given(st.integers(LIMIT + 1, 2**64 - 1), st.integers(0, 3))
+def test_a_bad_header_allocates_nothing(claim, flags):
+    frame = frame_of(None)
+    struct.pack_into("<HQ", frame, 6, flags, claim)
+    struct.pack_into("<I", frame, 0, zlib.crc32(frame[4:]))
+    table = whole(None)
+    struct.pack_into("<Q", table, 8 * (flags % 2), claim)
+
+    class Wire:
+        rank, size = 0, 2
+
+        def broadcast(self, row, root, keep):
+            return np.frombuffer(frame, np.uint8)
+
+    tracemalloc.start()
+    try:
+        with pytest.raises(DamagedError, match="claims"):
+            Exchange(Wire(), LIMIT).broadcast(None, 1)
+        with pytest.raises(DamagedError):
+            payload.load(memoryview(table))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@given(st.integers(0, 1 << 33), st.integers(1, 8192))
+def test_pieces_cover_a_size_within_the_device_budget(size, ranks):
+    size = size // ranks
+    pieces = plan.pieces(size, ranks)
+    assert size <= sum(pieces) < size + plan.BUCKETS[-1]
+    assert all(
+        piece in plan.BUCKETS and piece * ranks <= plan.DEVICE_BYTES for piece in set(pieces)
+    )
+
+
+@given(st.lists(st.integers(0, 1 << 30), min_size=1, max_size=64))
+def test_a_plan_moves_about_twice_the_payloads_at_most(lengths):
+    shared = plan.shared_size(lengths)
+    moved = len(lengths) * shared + 2 * sum(max(length - shared, 0) for length in lengths)
+    assert moved <= 2 * sum(lengths) + len(lengths) * (256 << 10)
+
+
+class ThreadWire:
+    """Ranks as threads of one process, which `objects/` must allow."""
+
+    def __init__(self, rank, slots, barrier):
+        self.rank, self.size, self._slots, self._barrier = rank, len(slots), slots, barrier
+
+    def all_gather(self, row, keep):
+        self._slots[self.rank] = row
+        self._barrier.wait()
+        rows = np.stack(self._slots)
+        self._barrier.wait()
+        return rows if keep else None
+
+    def broadcast(self, row, root, keep):
+        rows = self.all_gather(row, keep)
+        return rows[root] if keep else None
+
+    def scatter(self, rows, root):
+        return self.all_gather(rows, True)[root, self.rank]
+
+
+@settings(max_examples=30)
+@given(st.lists(sizes, min_size=1, max_size=4), st.data())
+def test_exchanges_deliver_any_mix_of_sizes(lengths, data):
+    root = data.draw(st.integers(0, len(lengths) - 1))
+    items = [np.random.default_rng(n).bytes(n) for n in lengths]
+    slots, barrier = [None] * len(items), Barrier(len(items), timeout=30)
+
+    def rank_main(rank):
+        def loaded(call, *arguments):
+            exchange = Exchange(ThreadWire(rank, slots, barrier), LIMIT)
+            return [payload.load(got.data) for got in call(exchange, *arguments)]
+
+        assert loaded(Exchange.gather, items[rank], None) == items
+        assert loaded(Exchange.gather, items[rank], root) == (items if rank == root else [])
+        assert loaded(Exchange.scatter, items, root) == [items[rank]]
+        assert loaded(Exchange.broadcast, items[rank], root) == (
+            [] if rank == root else [items[root]]
+        )
+
+    with ThreadPoolExecutor(len(items)) as pool:
+        list(pool.map(rank_main, range(len(items))))
+
+
+@given(st.integers(1, 6), st.integers(1, 6), st.randoms())
+def test_any_group_that_divides_the_world_is_tiled(size, count, random):
+    order = random.sample(range(size * count), size * count)
+    members = random.sample(order, size)
+    groups = routing.tile(members, order)
+    assert tuple(members) in groups
+    assert {len(group) for group in groups} == {size}
+    assert sorted(replica for group in groups for replica in group) == sorted(order)
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.randoms())
+def test_the_groups_along_a_mesh_axis_share_one_tiling(shape, random):
+    order = random.sample(range(int(np.prod(shape))), int(np.prod(shape)))
+    for axis, size in enumerate(shape):
+        groups = np.moveaxis(np.reshape(order, shape), axis, -1).reshape(-1, size).tolist()
+        assert len({routing.tile(group, order) for group in groups}) == 1
+
+
+@given(st.integers(1, 300) | st.just(4096))
+def test_the_links_reach_every_rank_once_in_logarithmic_steps(size):
+    todo = [links.steps(rank, size) for rank in range(size)]
+    assert max(map(len, todo)) <= size.bit_length() + 1
+    values, mail = [1 << rank for rank in range(size)], {}
+    while any(todo):
+        before = sum(map(len, todo)), len(mail)
+        for rank in (rank for rank in range(size) if todo[rank]):
+            peer, action = todo[rank][0]
+            if action in ("send", "swap"):
+                mail.setdefault((rank, peer), values[rank])
+            if action == "send" or (peer, rank) in mail:
+                if action != "send":
+                    values[rank] = mail[peer, rank] + values[rank] * (action != "take")
+                todo[rank].pop(0)
+        assert (sum(map(len, todo)), len(mail)) != before, "deadlock"
+    assert set(values) == {(1 << size) - 1}
+
+
+@given(st.integers(1, 5), st.randoms(), st.booleans())
+def test_ranks_agree_exactly_when_their_splits_match(size, random, spoil):
+    sent = [[random.randrange(4) for _ in range(size)] for _ in range(size)]
+    due = [list(column) for column in zip(*sent, strict=True)]
+    due[random.randrange(size)][random.randrange(size)] += spoil
+    call = Call("all_to_all", "float32")
+    ballots = [
+        agreement.ballot(call, agreement.Terms(min(row), max(row)), rank, (row, due[rank]))
+        for rank, row in enumerate(sent)
+    ]
+    expected = None if spoil else (min(map(min, sent)), max(map(max, sent)), 0)
+    assert agreement.outcome(functools.reduce(agreement.merge, ballots)) == expected
+
+
+@given(st.lists(st.integers(0, 2**64 - 1)), st.lists(st.binary()), st.binary())
+def test_protobuf_fields_round_trip(numbers, blobs, other):
+    message = _protobuf.replace(
+        _protobuf.encode((1, numbers), (300, blobs), (7, b"old")), (7, other)
+    )
+    assert _protobuf.integers(message, 1) == numbers
+    assert _protobuf.submessages(message, 300) == blobs
+    assert _protobuf.submessage(message, 7) == other
+
+
+def test_rank_lists_stay_short():
+    assert name_ranks([2]) == "rank 2"
+    assert name_ranks([3, 0, 1]) == "ranks 0, 1, 3"
+    assert name_ranks(set(range(4096)) - {7}) == "ranks 0-6, 8-4095"

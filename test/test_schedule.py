@@ -1,0 +1,359 @@
+"""When collectives run: isolated by default, fused in regions, and never twice."""
+
+import io
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+import torch_xla
+import torch_xla.core.xla_model as xm
+
+import torch_xla_ext
+from torch_xla_ext import fused
+
+from harness import compiles, executions, on_ranks, same, shared_dir
+
+
+def xla(*values):
+    return torch.tensor(values, dtype=torch.float32).to("xla")
+
+
+@on_ranks(4)
+def test_ranks_that_trace_different_graphs(rank, world):
+    x = torch.full((4, 1), float(rank)).to("xla")
+    x *= rank  # 0 and 1 are folded into the graph.
+    if rank == 2:
+        x = x.t().sin().t() * 0 + 4
+    out = torch.zeros(4, 1).to("xla")
+    dist.all_to_all_single(out, x)
+    same(out.flatten(), [0, 1, 4, 9])
+
+
+@on_ranks(2)
+def test_one_rank_logs(rank, world):
+    total = xla(0)
+    for i in range(3):
+        loss = xla(rank + i) * 2
+        dist.all_reduce(loss)
+        if rank == 0:
+            assert loss.item() == 2 + 4 * i
+        total += loss
+        torch_xla.sync()
+    same(total, [18])
+
+
+@on_ranks(2)
+def test_a_pending_xm_collective_runs_once(rank, world):
+    for call in (dist.all_reduce, lambda _: dist.barrier()):
+        upstream = xm.all_reduce("sum", xla(rank + 1), pin_layout=False)
+        x = upstream + 1
+        call(x)
+        if rank == 0:  # Running it again here would hang.
+            same(upstream, [3])
+        same(xm.all_reduce("sum", xla(1), pin_layout=False), [2])
+        torch_xla.sync()
+
+
+@on_ranks(2)
+def test_a_flush_is_not_a_step(rank, world):
+    fired = []
+    xm.add_step_closure(lambda: fired.append(True))
+    draws = []
+    for with_collective in (False, True):
+        torch_xla.manual_seed(7)
+        first = torch.rand(3, device="xla")
+        if with_collective:
+            dist.all_reduce(xla(1))
+        draws.append(torch.cat([first, torch.rand(3, device="xla")]).cpu())
+    same(*draws)
+    assert not fired
+
+    counts = []
+    for _ in range(5):
+        dist.all_reduce(torch.rand(3, device="xla"))
+        counts.append(compiles())
+    assert counts[1] == counts[-1]
+
+
+@on_ranks(2)
+def test_a_source_survives_donation(rank, world):
+    x = xla(1, 2)
+    torch_xla.sync()
+    x += rank
+    out = torch.zeros(4).to("xla")
+    dist.all_gather_into_tensor(out, x)
+    dist.all_reduce(x)
+    kept = x.clone()
+    x *= 10
+    torch_xla.sync()
+    same(torch.cat([out, kept, x]), [1, 2, 2, 3, 3, 5, 30, 50])
+
+
+@on_ranks(2)
+def test_barrier_waits_for_peers_and_their_devices(rank, world):
+    done = shared_dir() / "done"
+    if rank == 0:
+        x = torch.ones(600, 600).to("xla")
+        for _ in range(30):
+            x = (x @ x).tanh()
+        torch_xla.sync()
+        torch_xla._XLAC._on_ready_callback(x, done.touch)
+        pending = x + 1
+    dist.barrier()
+    assert done.exists()
+    if rank == 0:
+        assert not torch_xla._XLAC._check_tensor_need_materialization([pending])[0]
+
+
+def step(x):
+    x = x * 2
+    dist.all_reduce(x)
+    out = torch.zeros(2, device="xla")
+    dist.all_gather_into_tensor(out, x + dist.get_rank())
+    dist.broadcast(out, 1)
+    return out + 1
+
+
+def in_fused(x):
+    with fused():
+        with fused():
+            y = step(x)
+        return y + 0
+
+
+def in_backward(x):
+    results = []
+    leaf = x.requires_grad_()
+    leaf.register_hook(lambda _: results.append(step(leaf.detach())))
+    (leaf * 3).sum().backward()
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    "region",
+    [in_fused, torch_xla.compile(step), in_backward],
+    ids=["fused", "compiled", "backward"],
+)
+@on_ranks(2)
+def test_a_region_is_one_execution_and_compiles_once(rank, world, region):
+    counts = []
+    for i in range(4):
+        x, before = xla(rank + 10 * i + 2), executions()
+        out = region(x)
+        assert executions() == before + 1
+        if rank == 0:
+            same(out, [11 + 40 * i, 12 + 40 * i])
+        counts.append(compiles())
+    assert counts[0] == counts[-1]
+
+
+@on_ranks(2, options=torch_xla_ext.Options(fuse=False))
+def test_fusing_can_be_turned_off(rank, world):
+    x = xla(1)
+    with fused():
+        dist.all_reduce(x)
+        assert executions() == 1
+    same(x, [2])
+
+
+@on_ranks(2)
+def test_fused_collectives_keep_their_order_when_graphs_differ(rank, world):
+    for _ in range(3):
+        with fused():
+            a, b = torch.ones(64, 64).to("xla"), torch.full((64, 64), 100.0).to("xla")
+            for _ in range(4):  # On each rank, another operand is ready first.
+                a, b = (a @ a / 64, b) if rank else (a, b @ b / 6400)
+            dist.all_reduce(a)
+            dist.all_reduce(b)
+        same(torch.stack([a.mean(), b.mean()]), [2, 200])
+
+
+READS = [
+    lambda x: x.item(),
+    lambda x: x.cpu(),
+    lambda x: (x + 1).to("cpu"),
+    lambda x: x[:1].tolist(),
+    lambda x: bool(x > 0),
+    lambda x: torch.empty(1).copy_(x),
+    lambda x: x.nonzero(),
+    repr,
+    lambda x: xm.save(x, io.BytesIO(), master_only=False),
+]
+
+
+@on_ranks(2)
+def test_one_rank_reads_inside_a_region(rank, world):
+    for i, read in enumerate(READS):
+        with fused():
+            x = xla(rank + 1)
+            dist.all_reduce(x)
+            if rank == 0:
+                read(x)
+            if i == 0:  # The reader now waits for a rank that is waiting to agree with it.
+                dist.all_reduce(x)
+        same(x, [3 if i else 6])
+
+
+@on_ranks(2)
+def test_only_one_rank_is_in_a_region(rank, world):
+    x = xla(rank + 1)
+    with fused() if rank else torch.no_grad():
+        dist.all_reduce(x)
+        dist.all_reduce(x)
+    same(x, [6])
+
+
+@on_ranks(2)
+def test_a_region_that_raises_still_launches(rank, world):
+    x = xla(1)
+    with pytest.raises(KeyError), fused():
+        dist.all_reduce(x)
+        raise KeyError
+    if rank == 0:
+        same(x, [2])
+
+
+@on_ranks(2)
+def test_work_on_the_host_tells_the_truth(rank, world):
+    go = shared_dir() / "go"
+    while rank == 1 and not go.exists():
+        time.sleep(0.01)
+    x, y = torch.tensor([1.0]), torch.tensor([10.0])
+    works = [dist.all_reduce(x, async_op=True), dist.barrier(async_op=True)]
+    doubled = works[0].get_future().then(lambda done: done.value()[0] * 2)
+    if rank == 0:
+        time.sleep(0.3)
+        assert not any(work.is_completed() for work in works) and not doubled.done()
+        go.touch()
+    dist.all_reduce(y)  # It follows the calls that are still running.
+    assert all(work.is_completed() and work.wait() and work.is_success() for work in works)
+    same(torch.cat([x, y, doubled.wait()]), [2, 20, 4])
+
+
+@on_ranks(2)
+def test_work_on_the_device_tells_the_truth(rank, world):
+    x = xla(1)
+    dist.all_reduce(x)
+    go = shared_dir() / "go"
+    if rank == 1:  # A callback on the device's thread holds up all that follows.
+
+        def hold():
+            while not go.exists():
+                time.sleep(0.01)
+
+        slow = torch.ones(1500, 1500).to("xla")
+        slow = slow @ slow @ slow
+        torch_xla.sync()
+        torch_xla._XLAC._on_ready_callback(slow, hold)
+    work = dist.all_reduce(x, async_op=True)
+    if rank == 0:
+        time.sleep(0.3)
+        assert not work.is_completed()
+        go.touch()
+    assert work.wait() and work.is_completed()
+    same(work.get_future().wait()[0], [4])
+
+
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@on_ranks(3)
+def test_messages(rank, world, device):
+    def new(value=0.0):
+        return torch.full((2,), value).to(device)
+
+    if rank == 0:
+        second, first, again = new(), new(), new()
+        works = [
+            dist.irecv(second, 1, tag=2),
+            dist.irecv(first, 1, tag=1),
+            dist.irecv(again, 1, tag=1),
+        ]
+        assert not any(work.is_completed() for work in works)
+    dist.barrier()
+    if rank == 0:
+        same(works[0].get_future().wait()[0], [20, 20])
+        for work in reversed(works):
+            work.wait()
+        same(torch.stack([first, again, second])[:, 0], [10, 11, 20])
+        anyone = new()
+        for _ in range(2):
+            source = dist.recv(anyone, tag=5)
+            same(anyone, [source] * 2)
+        with pytest.raises(
+            torch_xla_ext.CollectiveError, match=r"expected 2 .* rank 2 sent 3"
+        ) as caught:
+            dist.recv(anyone, 2)
+        assert caught.value.culprits == [0, 2]
+        return
+    if rank == 1:
+        for value, tag in [(10.0, 1), (11.0, 1), (20.0, 2)]:
+            dist.send(new(value), 0, tag=tag)
+    dist.send(new(float(rank)), 0, tag=5)
+    if rank == 2:
+        dist.send(torch.ones(3).to(device), 0)
+
+
+@on_ranks(4)
+def test_functional_collectives_honour_their_group(rank, world):
+    pair = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+    first, me = rank % 2, rank // 2
+
+    def everything(x):
+        return [
+            funcol.all_reduce(x, "avg", pair),
+            funcol.broadcast(x, 1, pair),
+            funcol.all_gather_tensor(x, 0, pair),
+            funcol.reduce_scatter_tensor(x, "sum", 0, pair),
+            funcol.all_to_all_single(x, None, None, pair),
+            *funcol.all_reduce_coalesced([x, -x], "max", pair),
+        ]
+
+    for run in (everything, torch.compile(everything, backend="openxla", fullgraph=True)):
+        for shift in (0, 100, 200):
+            a, b = (torch.tensor([r + shift, r + shift + 10.0]) for r in (first, first + 2))
+            expected = [
+                a + 1,
+                b,
+                torch.cat([a, b]),
+                (a + b)[me, None],
+                torch.stack([a[me], b[me]]),
+                b,
+                -a,
+            ]
+            for got, want in zip(run([a, b][me].to("xla")), expected, strict=True):
+                same(got + 0, want)
+
+    from_last = torch.compile(lambda x: funcol.broadcast(x, 1, pair) + 1, backend="openxla")
+    same(from_last(xla(rank)), [first + 3])
+
+    uneven = funcol.all_to_all_single(xla(1, 2, 3) + 10 * me, [1 + me] * 2, [1, 2], pair)
+    same(uneven + 0, [[1, 11], [2, 3, 12, 13]][me])
+    same(funcol.all_reduce(torch.tensor([1 + 2j]).to("xla"), "sum", pair).wait(), [2 + 4j])
+    same(xm.all_reduce("sum", xla(1)), [4])
+
+
+@on_ranks(3)
+def test_functional_collectives_on_the_host_route(rank, world):
+    pair = dist.new_group([0, 1])
+    if rank == 2:
+        return
+
+    def total(x):
+        return funcol.all_reduce(x, "sum", pair) + 0
+
+    same(total(xla(rank + 1)), [3])
+    same(total(torch.ones(1)), [2])
+    with pytest.raises(Exception, match="outside the compiled function"):
+        torch.compile(total, backend="openxla")(xla(1))
+
+
+@on_ranks(2)
+def test_a_functional_collective_runs_once_and_adds_no_break(rank, world):
+    before = executions()
+    x = funcol.all_reduce(xla(rank + 1) * 2, "sum", dist.group.WORLD) + 1
+    assert executions() == before
+    if rank == 0:
+        same(x, [7])
+    torch_xla.sync()
+    assert executions() == before + 1

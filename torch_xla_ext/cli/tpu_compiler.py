@@ -1,0 +1,108 @@
+"""The real TPU compiler, for any topology, on a machine with no TPU."""
+
+import concurrent.futures
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from torch_xla_ext import _versions, hlo
+from torch_xla_ext.hlo.builder import TYPES
+from torch_xla_ext.objects import plan
+
+_MOVES = {"broadcast": (0, 0), "scatter": (1, 0), "all_gather": (0, 1), "all_to_all": (1, 1)}
+_REDUCTIONS = {"all_reduce": (0, 0), "reduce_scatter": (1, 0)}
+
+
+def collective(
+    kind: str, type: str, size: int, groups: Any, op: str | None = None, chained: bool = False
+) -> hlo.Collective:
+    """The program in which each slot has `size` elements."""
+    ranks = len(groups[0])
+    sides = [((ranks, size) if per_rank else (size,),) for per_rank in (_MOVES | _REDUCTIONS)[kind]]
+    return hlo.Collective(kind, type, sides[0], sides[1], groups, op, chained)
+
+
+def _operators(type: str) -> list[str]:
+    ops = ["sum", "product", "min", "max"] + ["avg"] * (type != "pred")
+    return ops + ["band", "bor", "bxor"] * ("f" not in type)
+
+
+def lowerings(replicas: int) -> Iterator[tuple[str, str, hlo.Program]]:
+    """Every form of program that xlax launches, with a name and an element type."""
+    world = (tuple(range(replicas)),)
+    strided = tuple(tuple(range(first, replicas, 2))[::-1] for first in range(2))
+    for type in TYPES:
+        for kind in _MOVES | _REDUCTIONS:
+            plain = "sum" if kind in _REDUCTIONS else None
+            for op in _operators(type) if plain else [plain]:
+                yield f"{kind} {op or ''}".strip(), type, collective(kind, type, 6, world, op)
+            # The token and the groups are the same code for every operator.
+            groups = strided if replicas % 2 == 0 and replicas > 2 else world
+            yield f"{kind}, fused subgroup", type, collective(kind, type, 6, groups, plain, True)
+        yield "padding", type, hlo.Regroup(type, ((2, 3),), ((12,),), (2, 0, 4), (4, 4, 4))
+        yield (
+            "unpadding",
+            type,
+            hlo.Regroup(type, ((12,),), ((2,), (0,), (4,)), (4, 4, 4), (2, 0, 4)),
+        )
+        yield "conversion", type, hlo.Convert(hlo.Array("f32", (6,)), type)
+    for size in plan.BUCKETS:
+        for kind in ("all_gather", "broadcast", "scatter"):
+            if kind == "broadcast" or plan.pieces(size, replicas) == [size]:
+                sides = [((replicas * size if n else size,),) for n in _MOVES[kind]]
+                program = hlo.Collective(kind, "u8", sides[0], sides[1], world)
+                yield f"objects, {kind} of {size >> 10} KiB", "u8", program
+
+
+class TpuCompiler:
+    def __init__(self, topology: str) -> None:
+        _versions.require_jaxlib("Compiling for a TPU topology")
+        if not _versions.installed("libtpu"):
+            raise ImportError(
+                "Compiling for a TPU topology needs libtpu, so run `pip install libtpu==0.0.21`."
+            )
+        # Without the first three, libtpu asks a cloud metadata server about this machine.
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+        os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+        import libtpu
+        from jaxlib import _jax, xla_client
+
+        if not xla_client.pjrt_plugin_loaded("tpu"):
+            xla_client.load_pjrt_plugin_dynamically("tpu", libtpu.get_library_path())
+            xla_client.initialize_pjrt_plugin("tpu")
+        try:
+            slice = xla_client.make_tfrt_tpu_c_api_device_topology(topology)
+        except _jax.XlaRuntimeError as error:
+            raise ValueError(
+                f"Expected a topology such as v4:2x2x1, v5e:4x4 or v6e:16x16, got {topology!r}: {error}"
+            ) from None
+        devices = slice._make_compile_only_devices()
+        self.replicas = len(devices)
+        self._jax, self._client = _jax, devices[0].client
+        self._devices = xla_client.DeviceList(tuple(devices))
+        self._options = _jax.CompileOptions()
+        self._options.num_replicas = len(devices)
+        assignment = np.array([[device.id] for device in devices])
+        self._options.device_assignment = _jax.DeviceAssignment.create(assignment)
+
+    def compile(self, module: bytes) -> Any:
+        stablehlo = self._jax.mlir.hlo_to_stablehlo(module)
+        return self._client.compile(stablehlo, self._devices, self._options)
+
+    def refusals(self, programs: Sequence[hlo.Program]) -> Iterator[str | None]:
+        """For each program in turn, why the compiler refuses it, or None."""
+
+        def attempt(program: hlo.Program) -> str | None:
+            try:
+                self.compile(program.module())
+            except self._jax.XlaRuntimeError as error:
+                return " ".join(str(error).split())[:300]
+            return None
+
+        with concurrent.futures.ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            yield from pool.map(attempt, programs)
