@@ -16,7 +16,7 @@ export LD_LIBRARY_PATH := $(LIBPYTHON)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH
 demo: $(VENV)/.examples
 	$(BIN)/python examples/evaluate.py $(FILE)
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
@@ -43,4 +43,11 @@ $(VENV)/.examples: $(VENV)/.package examples/requirements.txt
 
 $(VENV)/.dev: $(VENV)/.examples requirements-dev.txt
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	touch $@
+
+# Kept off the import path: the oldest supported accelerate, and an optional partner of accelerate.
+$(VENV)/.for-tests: | $(VENV)/.package
+	rm -rf $(VENV)/for-tests
+	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/accelerate accelerate==1.10.1
+	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/torchdata torchdata==0.11.0
 	touch $@

@@ -1,0 +1,100 @@
+"""accelerate's collectives, on the xlax group. Each result is on the device of its input."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_xla.core.xla_model as xm
+from accelerate.utils import recursively_apply
+
+from torch_xla_ext.accelerate.patching import Patch
+from torch_xla_ext.accelerate.state import alone, group
+
+_Original = Callable[..., Any]
+
+
+def _gather(original: _Original, tensor: Any) -> Any:
+    def gather(part: torch.Tensor) -> torch.Tensor:
+        part = part.detach() if part.ndim else part.detach()[None]
+        if alone():
+            return part.clone()
+        whole = part.new_empty(group().size() * part.shape[0], *part.shape[1:])
+        dist.all_gather_into_tensor(whole, part.contiguous(), group())
+        return whole
+
+    return recursively_apply(gather, tensor, error_on_other_type=True)
+
+
+def _broadcast(original: _Original, tensor: Any, src: int = 0, name: str = "") -> Any:
+    def broadcast(part: torch.Tensor) -> torch.Tensor:
+        if not alone():
+            dist.broadcast(part.detach(), src, group())
+        return part
+
+    return recursively_apply(broadcast, tensor, error_on_other_type=True)
+
+
+def _reduce(original: _Original, tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
+    def reduce(part: torch.Tensor) -> torch.Tensor:
+        total = part.clone()
+        if not alone():
+            op = dist.ReduceOp.MAX if reduction == "max" else dist.ReduceOp.SUM
+            dist.all_reduce(total.detach(), op, group())
+            if reduction == "mean":
+                total = total / group().size()
+        return total if scale == 1 else total * scale
+
+    return recursively_apply(reduce, tensor, error_on_other_type=True)
+
+
+def _gather_object(original: _Original, object: Any) -> Any:
+    if alone():
+        return object
+    shares: list[Any] = [None] * group().size()
+    dist.all_gather_object(shares, object, group())
+    return [item for share in shares for item in share]
+
+
+def _broadcast_object_list(original: _Original, object_list: Any, from_process: int = 0) -> Any:
+    if not alone():
+        dist.broadcast_object_list(object_list, from_process, group())
+    return object_list
+
+
+def _synchronize_rng_state(
+    original: _Original, rng_type: Any = None, generator: torch.Generator | None = None
+) -> None:
+    kind = getattr(rng_type, "value", rng_type)
+    get: Callable[[], Any]
+    put: Callable[[Any], Any]
+    if kind == "torch":
+        get, put = torch.get_rng_state, torch.set_rng_state
+    elif kind == "xla":
+        get, put = xm.get_rng_state, xm.set_rng_state
+    elif kind == "generator" and generator is not None:
+        get, put = generator.get_state, generator.set_state
+    else:
+        return original(rng_type, generator)
+    put(_broadcast_object_list(original, [get()])[0])
+
+
+_MODULE = "accelerate.utils.operations"
+PATCHES = (
+    Patch(f"{_MODULE}:_tpu_gather", _gather, "tensor", "xm all_gather"),
+    Patch(f"{_MODULE}:_tpu_broadcast", _broadcast, "tensor src name", "mesh_reduce"),
+    Patch(f"{_MODULE}:reduce", _reduce, "tensor reduction scale", "XLA all_reduce"),
+    Patch(f"{_MODULE}:gather_object", _gather_object, "object", "XLA NotImplementedError"),
+    Patch(
+        f"{_MODULE}:broadcast_object_list",
+        _broadcast_object_list,
+        "object_list from_process",
+        "XLA mesh_reduce",
+    ),
+    Patch(
+        "accelerate.utils.random:synchronize_rng_state",
+        _synchronize_rng_state,
+        "rng_type generator",
+        "XLA collective_broadcast",
+    ),
+)

@@ -1,0 +1,80 @@
+"""Gives accelerate's state an xlax group. Its `distributed_type` stays XLA."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from accelerate.state import PartialState
+
+from torch_xla_ext.accelerate.patching import Patch
+from torch_xla_ext.backend.registration import NAME
+
+# What the script last gave in `InitProcessGroupKwargs`.
+_settings: dict[str, Any] = {}
+# Our group under a default group of another backend, which the script created itself.
+_beside: dict[dist.ProcessGroup | None, dist.ProcessGroup] = {}
+
+
+def group() -> Any:
+    """The xlax group of all ranks. It is created anew if `end_training()` has destroyed it."""
+    if not dist.is_initialized():
+        # With xla://, ranks follow the XLA ordinals, by which Trainer chooses who saves.
+        dist.init_process_group(NAME, **{"init_method": "xla://", **_settings})
+    world = dist.group.WORLD
+    if dist.get_backend() == NAME:
+        return world
+    if world not in _beside:
+        _beside.clear()
+        _beside[world] = dist.new_group(backend=NAME, timeout=_settings.get("timeout"))
+    return _beside[world]
+
+
+def alone() -> bool:
+    return bool(PartialState().num_processes == 1)
+
+
+def _start(original: Callable[..., None], self: Any, cpu: bool = False, **kwargs: Any) -> None:
+    if self.initialized:
+        return original(self, cpu, **kwargs)
+    if (backend := kwargs.pop("backend", None)) not in (None, "xla", NAME):
+        raise ValueError(
+            f'On XLA devices the backend must be "{NAME}" or left out, but it is {backend!r}. '
+            "To run without XLA, set USE_TORCH_XLA=0."
+        )
+    # To accelerate, an SPMD program is one process however many hosts run it.
+    if xr.is_spmd():
+        return original(self, cpu, **kwargs)
+    _settings.update(
+        {name: kwargs[name] for name in ("timeout", "init_method") if kwargs.get(name) is not None}
+    )
+    rank, size = group().rank(), group().size()
+    # accelerate makes every visible device a replica, even those that no process drives. Asked
+    # before that, torch_xla remembers the true world size.
+    xr.world_size()
+    original(self, cpu, **kwargs)
+    if size == 1:
+        xm.set_replication(self.device, [])
+    self.process_index, self.num_processes = rank, size
+    self.local_process_index = int(os.environ.get("LOCAL_RANK", xr.local_ordinal()))
+
+
+def _wait_for_everyone(original: Callable[..., None], self: Any) -> None:
+    if self.num_processes == 1:
+        return original(self)
+    dist.barrier(group())
+
+
+PATCHES = (
+    Patch(
+        "accelerate.state:PartialState.__init__",
+        _start,
+        "self cpu kwargs",
+        "initialized set_replication num_processes process_index local_process_index",
+    ),
+    Patch(
+        "accelerate.state:PartialState.wait_for_everyone", _wait_for_everyone, "self", "rendezvous"
+    ),
+)
