@@ -1,0 +1,47 @@
+"""Runs at the start of every Python under `xlax run`, and patches accelerate once it is imported.
+
+It loads neither torch nor accelerate, so a script can still set variables before its own imports.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any
+
+
+class _PatchAccelerate:
+    """An import finder that lets the others find accelerate, and adds a step to its loading."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "accelerate":
+            return None
+        others = (finder for finder in sys.meta_path if not isinstance(finder, _PatchAccelerate))
+        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        # The script may start a Python of another environment.
+        if spec and spec.origin and importlib.util.find_spec("torch_xla_ext"):
+            load = spec.loader.exec_module
+
+            def load_and_patch(module: Any) -> None:
+                load(module)
+                if module.__name__ == name:
+                    importlib.import_module("torch_xla_ext.accelerate")
+
+            spec.loader.exec_module = load_and_patch
+        return spec
+
+
+def _run_hidden_sitecustomize() -> None:
+    """Leave the path as it would be without `xlax run`, and run the module that this one hid."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _PatchAccelerate())
+    _run_hidden_sitecustomize()
