@@ -1,8 +1,7 @@
 """The real TPU compiler, for any topology, on a machine with no TPU."""
 
-import concurrent.futures
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -41,6 +40,9 @@ def lowerings(replicas: int) -> Iterator[tuple[str, str, hlo.Program]]:
             # The token and the groups are the same code for every operator.
             groups = strided if replicas % 2 == 0 and replicas > 2 else world
             yield f"{kind}, fused subgroup", type, collective(kind, type, 6, groups, plain, True)
+        if "f" in type:  # Floats that fill whole rows go as a matrix.
+            program = collective("reduce_scatter", type, 1024, world, "sum", chained=True)
+            yield "reduce_scatter, whole rows", type, program
         yield "padding", type, hlo.Regroup(type, ((2, 3),), ((12,),), (2, 0, 4), (4, 4, 4))
         yield (
             "unpadding",
@@ -79,7 +81,8 @@ class TpuCompiler:
             slice = xla_client.make_tfrt_tpu_c_api_device_topology(topology)
         except _jax.XlaRuntimeError as error:
             raise ValueError(
-                f"Expected a topology such as v4:2x2x1, v5e:4x4 or v6e:16x16, got {topology!r}: {error}"
+                f"Expected a topology such as v4:2x2x1, v5e:4x4 or v6e:16x16, "
+                f"got {topology!r}: {error}"
             ) from None
         devices = slice._make_compile_only_devices()
         self.replicas = len(devices)
@@ -93,16 +96,3 @@ class TpuCompiler:
     def compile(self, module: bytes) -> Any:
         stablehlo = self._jax.mlir.hlo_to_stablehlo(module)
         return self._client.compile(stablehlo, self._devices, self._options)
-
-    def refusals(self, programs: Sequence[hlo.Program]) -> Iterator[str | None]:
-        """For each program in turn, why the compiler refuses it, or None."""
-
-        def attempt(program: hlo.Program) -> str | None:
-            try:
-                self.compile(program.module())
-            except self._jax.XlaRuntimeError as error:
-                return " ".join(str(error).split())[:300]
-            return None
-
-        with concurrent.futures.ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            yield from pool.map(attempt, programs)

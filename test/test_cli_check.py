@@ -1,0 +1,130 @@
+"""`xlax check` as a user runs it: on working ranks, on frozen and killed ones, and when broken."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from torch_xla_ext import cli
+
+from harness import python, started
+
+CHECK = ("-m", "torch_xla_ext.cli", "check")
+
+
+def children(pid):
+    listings = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for listing in listings for child in listing.read_text().split()]
+
+
+def ranks_once_running(check):
+    """Wait for the next line of progress. The ranks are the children of the one worker."""
+    line = check.stderr.readline()
+    assert line.startswith("["), line + check.stdout.read()
+    [worker] = children(check.pid)
+    return children(worker)
+
+
+def assert_all_end(pids):
+    def alive(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        except OSError:
+            return False
+
+    end = time.monotonic() + 30
+    while any(map(alive, pids)):
+        assert time.monotonic() < end, "ranks outlived the check"
+        time.sleep(0.05)
+
+
+@pytest.fixture(autouse=True)
+def deadline():
+    """Reading a line of progress has none of its own."""
+    previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("past the deadline"))
+    signal.alarm(400)
+    yield
+    signal.alarm(0)
+    signal.signal(signal.SIGALRM, previous)
+
+
+def test_every_kind_of_case_passes_on_the_default_device():
+    done = python(*CHECK, "--only", "ALL_GATHER_OBJECT", env={"PJRT_DEVICE": None})
+    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert {"device MULTICPU", "ranks 4", "objects all_gather_object 3/3 ok"} <= set(lines)
+    for kind in ("halves", "strided", "lone subgroup", "untiled"):
+        assert f"{kind} each lowering 1/1 ok" in lines
+    assert any(line.startswith("torch_xla 2.9.") for line in lines)
+    assert lines[-1] == "7 ok"
+
+
+def test_a_hang_and_a_crash_are_reported_and_the_rest_go_on():
+    command = sys.executable, *CHECK, "-n", 2, "--only", "bfloat16", "--timeout", 10, "--json"
+    with started(*command) as check:
+        first = ranks_once_running(check)
+        os.kill(first[1], signal.SIGSTOP)
+        while set(second := ranks_once_running(check)) == set(first):
+            pass
+        assert_all_end(first)
+        os.kill(second[0], signal.SIGKILL)
+        report = json.loads(check.stdout.read())
+        assert check.wait() == 1
+    assert (report["version"], report["ok"], report["ranks"]) == (1, False, 2)
+    hung, crashed = [case for case in report["cases"] if case["status"] != "ok"]
+    assert (hung["status"], crashed["status"]) == ("hung", "crashed")
+    assert "more than 10 s" in hung["detail"]
+    assert len(report["cases"]) == 18
+    assert report["cases"][-1]["status"] == "ok"
+
+
+def test_a_lone_subgroup_that_fails_points_to_the_option():
+    with started(sys.executable, *CHECK, "--only", "lone subgroup: each lowering all_r") as check:
+        ranks = ranks_once_running(check)
+        os.kill(ranks[-1], signal.SIGKILL)
+        out, _ = check.communicate()
+    assert check.returncode == 1
+    assert "CRASHED" in out
+    assert "Options(subgroups_on_device=False)" in out
+
+
+def test_ranks_end_when_the_check_is_killed():
+    with started(sys.executable, *CHECK, "-n", 2) as check:
+        ranks = ranks_once_running(check)
+        os.kill(ranks[0], signal.SIGSTOP)
+        check.kill()
+        assert_all_end(ranks)
+
+
+def test_mismatched_versions_are_explained(tmp_path):
+    (tmp_path / "torch_xla-2.8.0.dist-info").mkdir()
+    (tmp_path / "torch_xla-2.8.0.dist-info/METADATA").write_text("Name: torch_xla\nVersion: 2.8.0")
+    report = json.loads(python(*CHECK, "--json", env={"PYTHONPATH": tmp_path}, code=2).stdout)
+    assert report["versions"]["torch_xla"] == "2.8.0"
+    assert "torch_xla 2.8.0, so run `pip install" in report["problem"]
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("libpython3.1.so.1.0: cannot open shared object file", "apt install libpython3."),
+        ("_XLAC.so: undefined symbol: _ZN3c105Error", "built for another torch"),
+    ],
+)
+def test_a_failed_import_is_explained(tmp_path, error, advice):
+    (tmp_path / "torch_xla.py").write_text(f"raise ImportError({error!r})")
+    out = python(*CHECK, env={"PYTHONPATH": tmp_path}, code=2).stdout
+    assert advice in out
+    assert error in out
+
+
+@pytest.mark.parametrize(
+    "flags", ["-n 0", "--timeout nan", "--timeout 0", "--topology v5e", "-n 2 --topology v5e:2x2"]
+)
+def test_bad_flags_are_refused(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["check", *flags.split()])
+    assert f"argument {flags.split()[-2]}: " in capsys.readouterr().err

@@ -1,0 +1,63 @@
+"""The real TPU compiler accepts every lowering. It loads in child processes only."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+
+from torch_xla_ext.hlo.builder import TYPES
+
+from harness import python, started
+
+CHECK = ("-m", "torch_xla_ext.cli", "check", "--json", "--topology")
+CALLS = ["broadcast", "scatter", "all_gather", "all_to_all", "all_reduce max", "reduce_scatter sum"]
+
+# A stand-in for our lowering, which hands the reduce-scatter to the compiler as it is.
+NAIVE = """
+from torch_xla_ext.hlo.lowering import Lowering
+
+Lowering.reduce = lambda self, x, op, scatter: self._collective(
+    "reduce-scatter", x, x.size // self._ranks, "add"
+)
+"""
+
+
+@pytest.fixture(scope="module")
+def checks(request):
+    """The selected topologies' checks, side by side, since each keeps only one core busy."""
+    specs = [
+        item.callspec.params for item in request.session.items if "checks" in item.fixturenames
+    ]
+    with contextlib.ExitStack() as stack:
+        yield {
+            name: stack.enter_context(started(sys.executable, *CHECK, name))
+            for name in (spec["topology"] for spec in specs)
+        }
+
+
+@pytest.mark.parametrize(
+    ("topology", "chips"), [("v4:2x2x1", 4), ("v5e:2x2", 4), ("v6e:16x16", 256)]
+)
+def test_every_lowering_compiles_for_every_dtype(checks, topology, chips):
+    report = json.loads(checks[topology].communicate(timeout=900)[0])
+    assert [case for case in report["cases"] if case["status"] != "ok"] == []
+    assert (report["problem"], report["ok"], report["ranks"]) == (None, True, chips)
+    compiled = {case["name"] for case in report["cases"]}
+    assert {f"compile: {call} {type}" for call in CALLS for type in TYPES} <= compiled
+    assert "compile: objects, all_gather of 4 KiB u8" in compiled
+
+
+def test_a_plain_s64_reduce_scatter_is_refused(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NAIVE)
+    only = "--only", "reduce_scatter sum s"
+    done = python(*CHECK, "v5e:2x2", *only, env={"PYTHONPATH": tmp_path}, code=1)
+    cases = {case["name"].split()[-1]: case for case in json.loads(done.stdout)["cases"]}
+    assert (cases["s32"]["status"], cases["s64"]["status"]) == ("ok", "failed")
+    assert "reduce-scatter" in cases["s64"]["detail"]
+
+
+def test_an_unknown_topology_is_explained():
+    report = json.loads(python(*CHECK, "v99:2x2", code=2).stdout)
+    assert "such as v4:2x2x1" in report["problem"]
+    assert "'v99:2x2'" in report["problem"]
