@@ -81,18 +81,22 @@ def test_a_hang_and_a_crash_are_reported_and_the_rest_go_on():
     assert report["cases"][-1]["status"] == "ok"
 
 
-def test_a_lone_subgroup_that_fails_points_to_the_option():
-    with started(sys.executable, *CHECK, "--only", "lone subgroup: each lowering all_r") as check:
-        ranks = ranks_once_running(check)
-        os.kill(ranks[-1], signal.SIGKILL)
-        out, _ = check.communicate()
-    assert check.returncode == 1
-    assert "CRASHED" in out
+def test_wrong_values_fail_and_a_lone_subgroup_points_to_the_option(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(  # The device's broadcast now adds all ranks' data.
+        "from torch_xla_ext.hlo.lowering import Lowering\n"
+        "Lowering._only_on = lambda self, replica, x: x"
+    )
+    out = python(
+        *CHECK, "--only", "lowering broadcast", env={"PYTHONPATH": tmp_path}, code=1
+    ).stdout
+    assert "lone subgroup: each lowering broadcast failed on ranks 2, 3" in out
+    assert "AssertionError: rank 2 expected [" in out
     assert "Options(subgroups_on_device=False)" in out
+    assert out.splitlines()[-1] == "3 failed, 1 ok"  # The untiled group goes over the host.
 
 
-def test_ranks_end_when_the_check_is_killed():
-    with started(sys.executable, *CHECK, "-n", 2) as check:
+def test_ranks_end_when_the_check_is_killed(tmp_path):
+    with started(sys.executable, *CHECK, "-n", 2, env={"TMPDIR": tmp_path}) as check:
         ranks = ranks_once_running(check)
         os.kill(ranks[0], signal.SIGSTOP)
         check.kill()

@@ -5,10 +5,13 @@ import json
 import sys
 
 import pytest
+import torch
 
+import torch_xla_ext
+from torch_xla_ext.cli import catalog
 from torch_xla_ext.hlo.builder import TYPES
 
-from harness import python, started
+from harness import on_ranks, python, started
 
 CHECK = ("-m", "torch_xla_ext.cli", "check", "--json", "--topology")
 CALLS = ["broadcast", "scatter", "all_gather", "all_to_all", "all_reduce max", "reduce_scatter sum"]
@@ -61,3 +64,16 @@ def test_an_unknown_topology_is_explained():
     report = json.loads(python(*CHECK, "v99:2x2", code=2).stdout)
     assert "such as v4:2x2x1" in report["problem"]
     assert "'v99:2x2'" in report["problem"]
+
+
+@on_ranks(3)
+def test_a_reduce_scatter_of_whole_rows_is_right(rank, world):
+    """For the TPU compiler's sake, these floats travel as a matrix."""
+    for dtype in (torch.float32, torch.bfloat16):
+        for op in ("SUM", "PRODUCT"):
+            trial = catalog.Trial(dtype, shape=(4, 64), op=op)
+            trial.verify(catalog.reduce_scatter(trial))
+        trial = catalog.Trial(dtype, shape=(4, 64), op="AVG")
+        with torch_xla_ext.fused():
+            outcome = catalog.reduce_scatter_tensor(trial)
+        trial.verify(outcome)

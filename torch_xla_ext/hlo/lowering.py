@@ -22,6 +22,7 @@ _OPCODES = {
 }
 _BOOLEAN_OPS = {"sum": "max", "bor": "max", "product": "min", "band": "min"}
 _INT32_MAX, _INT32_MIN = 2**31 - 1, -(2**31)
+_LANES = 128  # The width of a TPU's tiles.
 
 
 def _is_float(type: str) -> bool:
@@ -53,6 +54,12 @@ class Lowering:
             attributes["dimensions"] = 0
         if reducer:
             attributes["called_computation_ids"] = self._b.reducer(reducer, x.type)
+        if opcode == "reduce-scatter" and _is_float(x.type) and size % _LANES == 0:
+            # The TPU compiler keeps this only for a matrix of floats. Of anything else it makes an
+            # all-reduce and a slice, which moves twice the bytes.
+            matrix = self._b.reshape(x, (x.size // _LANES, _LANES))
+            part = self._b.op(opcode, x.type, (size // _LANES, _LANES), matrix, **attributes)
+            return self._b.reshape(part, (size,))
         return self._b.op(opcode, x.type, (size,), x, **attributes)
 
     # These four take and give the result of `to_bits`.

@@ -77,6 +77,9 @@ class Collective:
         flat = _join(b, inputs if self.op else [to_bits(b, x) for x in inputs])
         if self.chained:
             flat = from_bits(b, b.select(parameters[-1], 0, to_bits(b, flat)), flat.type)
+            if self.kind == "reduce_scatter":
+                # It may run on a matrix, whose layout must not depend on this rank's graph.
+                flat = b.op("opt-barrier", flat.type, flat.dims, flat)
 
         if self.op:
             flat = lowering.reduce(flat, self.op, scatter=self.kind == "reduce_scatter")
