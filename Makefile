@@ -11,13 +11,29 @@ export PJRT_DEVICE ?= MULTICPU
 LIBPYTHON := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
 export LD_LIBRARY_PATH := $(LIBPYTHON)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test lint format
+.PHONY: demo test test-slow lint format soak bench tpu-costs upstream
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/evaluate.py $(FILE)
 
 test: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: $(VENV)/.dev $(VENV)/.for-tests
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python test/soak.py
+
+bench: $(VENV)/.dev
+	$(BIN)/xlax bench --targets --out build/bench
+	$(BIN)/xlax bench --out build/bench
+
+tpu-costs: $(VENV)/.dev
+	$(BIN)/python test/tpu_costs.py
+
+upstream: $(VENV)/.dev
+	$(BIN)/python upstream/build.py build/upstream
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

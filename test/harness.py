@@ -1,6 +1,7 @@
 """Runs test code on real ranks, each a process, with a deadline."""
 
 import contextlib
+import ctypes
 import datetime
 import faulthandler
 import functools
@@ -25,6 +26,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
 ROOT = Path(__file__).parent.parent
+_PR_SET_PDEATHSIG = 1
 
 
 def free_port():
@@ -35,6 +37,7 @@ def free_port():
 
 def _rank_main(function, rank, world, folder, env, init):
     os.setsid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Even if pytest is killed.
     os.environ.update(
         {name: str(value).format(rank=rank, dir=folder) for name, value in env.items()}
     )
@@ -152,7 +155,7 @@ def shared_dir():
 
 def own_output():
     """What this rank has written to stdout and stderr so far."""
-    return (shared_dir() / f"log{os.environ['RANK']}").read_text()
+    return Path("/proc/self/fd/1").read_text()
 
 
 def _descendants(pid):

@@ -1,5 +1,6 @@
 """Values of every tensor collective on real ranks, against answers worked out locally."""
 
+import contextlib
 import logging
 import re
 
@@ -193,6 +194,26 @@ def test_tensors_that_the_device_holds_in_a_narrower_type(rank, world):
 def test_programs_that_torch_xla_has_evicted(rank, world):
     for size in [1, 2, 3, 4, 1]:
         catalog.verify("broadcast", shape=(size,))
+
+
+@pytest.mark.parametrize(
+    "context",
+    [torch.inference_mode, lambda: torch.device("xla"), lambda: torch.autocast("xla")],
+    ids=["inference_mode", "default device", "autocast"],
+)
+@on_ranks(2)
+def test_calls_inside_torchs_contexts(rank, world, context):
+    for inside in (True, False):  # What the first round caches must serve the second.
+        with context() if inside else contextlib.nullcontext():
+            x, got = torch.full((2,), rank + 1.0).to("xla"), torch.zeros(2).to("xla")
+            dist.all_reduce(x)
+            with torch_xla_ext.fused():
+                x = x + rank
+                dist.broadcast(x, 1)
+            dist.send(x, 1) if rank == 0 else dist.recv(got, 0)
+            gathered = [None] * world
+            dist.all_gather_object(gathered, got.tolist())
+        assert gathered == [[0, 0], [4, 4]]
 
 
 @on_ranks(2)

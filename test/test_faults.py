@@ -67,7 +67,8 @@ def test_every_kind_of_disagreement(rank, world, device):
     cases = [
         (
             lambda: dist.all_reduce(x(7 if odd else 5)),
-            r"ranks 0, 1: all_reduce\(.*\[5\], SUM\) at test_faults.py:\d+\n  rank 2: +all_reduce\(.*\[7\]",
+            r"ranks 0, 1: all_reduce\(.*\[5\], SUM\) at test_faults.py:\d+\n"
+            r"  rank 2: +all_reduce\(.*\[7\]",
         ),
         (lambda: dist.all_reduce(x((2, 3) if odd else (3, 2))), r"\[2, 3\]"),
         (lambda: dist.all_reduce(x(5, torch.int32 if odd else torch.float32)), "int32"),

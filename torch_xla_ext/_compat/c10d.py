@@ -134,7 +134,7 @@ def override_xla_kernel(operator: str, kernel: Callable[..., Any]) -> None:
 
 
 def before_cpu_fallback(callback: Callable[[Any], None]) -> None:
-    """Call back before an operator that has no kernel for its device copies its inputs to the CPU."""
+    """Call back before an operator with no kernel for its device copies its inputs to the CPU."""
 
     def call(keys: Any, tensors: Any) -> Any:
         callback(tensors)

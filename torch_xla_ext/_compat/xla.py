@@ -128,8 +128,10 @@ def before_reads(callback: Callable[[Sequence[torch.Tensor]], None]) -> None:
 
     def as_tensor(value: Any) -> torch.Tensor:
         """The dispatcher hands a kernel in Python a number in place of a wrapped scalar."""
+        if isinstance(value, torch.Tensor):
+            return value
         wide = {float: torch.float64, complex: torch.complex128}.get(type(value))
-        return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=wide)
+        return torch.tensor(value, dtype=wide, device="cpu")
 
     def to_copy(previous: Callable[..., Any], tensor: Any, **options: Any) -> Any:
         if (device := options.get("device")) and device.type == "cpu":

@@ -18,7 +18,8 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from torch_xla_ext import _net, _versions
+from torch_xla_ext import _net
+from torch_xla_ext.cli import _device
 
 _TORCHRUN_PORT = 29500
 
@@ -46,26 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(master_port=os.environ.get("PET_MASTER_PORT"))
 
 
-def _present_device() -> str:
-    """What torch_xla would choose. Its import sets variables that the ranks must set themselves."""
-    before = dict(os.environ)
-    os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_SELECT_DEFAULT_DEVICE="0")
-    try:
-        from torch_xla_ext._compat import accelerate as compat
-
-        return compat.present_device() or "MULTICPU"
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-
-
 def _prepare_environment() -> None:
-    _versions.require_supported_torch()
-    if not os.environ.get("PJRT_DEVICE"):
-        os.environ["PJRT_DEVICE"] = _present_device()
-    if os.environ["PJRT_DEVICE"] == "MULTICPU":
-        _versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    _device.prepare_environment()
     paths = [str(Path(__file__).with_name("_run_site")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 

@@ -57,7 +57,7 @@ def _before_read(tensors: Sequence[torch.Tensor]) -> None:
 def _first_token() -> torch.Tensor:
     # Reads pay for this hook only in a process that has traced a collective.
     xla.before_reads(_before_read)
-    return xla.upload(torch.tensor(False))
+    return xla.upload(torch.tensor(False, device="cpu"))
 
 
 def trace(program: hlo.Program, inputs: Sequence[Any]) -> list[torch.Tensor]:

@@ -16,12 +16,12 @@ _Run = Callable[[hlo.Program, Sequence[torch.Tensor]], list[torch.Tensor]]
 
 @functools.cache
 def _type_of(dtype: torch.dtype) -> str:
-    return xla.element_type(torch.empty(0, dtype=dtype))
+    return xla.element_type(torch.empty(0, dtype=dtype, device="cpu"))
 
 
 @functools.lru_cache(1024)
 def _root_operand(replica: int, rank: int) -> torch.Tensor:
-    return xla.upload(torch.tensor([replica, rank], dtype=torch.int32))
+    return xla.upload(torch.tensor([replica, rank], dtype=torch.int32, device="cpu"))
 
 
 def _shapes(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:

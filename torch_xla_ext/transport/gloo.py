@@ -54,6 +54,6 @@ def disconnect(gloo: Any) -> None:
     for peer in range(gloo.size()):
         if peer != gloo.rank():
             with contextlib.suppress(RuntimeError):
-                gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(
+                gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(
                     datetime.timedelta(milliseconds=1)
                 )

@@ -56,7 +56,7 @@ def room_for(targets: Sequence[torch.Tensor]) -> torch.Tensor:
     first = targets[0]
     if len(targets) == 1 and first.is_cpu and first.is_contiguous() and not first.is_neg():
         return flatten(targets)
-    return torch.empty(sum(target.numel() for target in targets), dtype=first.dtype)
+    return torch.empty(sum(target.numel() for target in targets), dtype=first.dtype, device="cpu")
 
 
 def raw(flat: torch.Tensor) -> torch.Tensor:

@@ -51,7 +51,7 @@ class Messages:
             slot.set_result(flat.clone())
             return slot
         data_tag = TAG_LIMIT + next(self._numbers) % (TAG_LIMIT - 1)
-        header = torch.tensor([_DTYPES.index(flat.dtype), flat.numel(), data_tag])
+        header = torch.tensor([_DTYPES.index(flat.dtype), flat.numel(), data_tag], device="cpu")
         works = [self._gloo.send([header], peer, tag)]
         if flat.numel():
             works.append(self._gloo.send([host.raw(flat)], peer, data_tag))
@@ -64,7 +64,7 @@ class Messages:
         if peer == self._gloo.rank():
             slot = self._own_slot("receive", tag)
             return in_background(lambda: (peer, slot.result()))
-        header = torch.empty(3, dtype=torch.int64)
+        header = torch.empty(3, dtype=torch.int64, device="cpu")
         room = host.room_for([tensor])
         if peer is None:
             work = self._gloo.recv_anysource([header], tag)
@@ -77,7 +77,7 @@ class Messages:
             code, size, data_tag = header.tolist()
             # A wrong message is taken too, so that its sender does not hang.
             fits = (_DTYPES[code], size) == (room.dtype, room.numel())
-            data = room if fits else torch.empty(size, dtype=_DTYPES[code])
+            data = room if fits else room.new_empty(size, dtype=_DTYPES[code])
             if size:
                 self._gloo.recv([host.raw(data)], source, data_tag).wait()
             return source, data
