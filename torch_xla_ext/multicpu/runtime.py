@@ -1,12 +1,17 @@
 """The device's life in this process. The bridge calls `connect` and `compile_program`."""
 
 import atexit
+import contextlib
 import dataclasses
 import os
 import sys
+import threading
+from collections.abc import Iterator
 
 import jax  # noqa: F401  jaxlib's arrays need it, and the worker must not import at exit.
 import numpy as np
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
 from jaxlib import _jax, xla_client
 
 from torch_xla_ext.multicpu import _bridge, dtypes, layout
@@ -49,6 +54,10 @@ class _Runtime:
             self._connect_all_devices(self.cluster, place.processes)
         self.worker = Worker(self.client, self.cluster)
         self.worker.start()
+        # Started now, since Python 3.12 starts no thread at exit.
+        self._exiting = threading.Event()
+        self._closer = threading.Thread(target=self._close, name="multicpu-closer", daemon=True)
+        self._closer.start()
         # Runs before torch_xla's hook, which waits for the device while it holds the GIL.
         atexit.register(self._shut_down)
 
@@ -68,17 +77,29 @@ class _Runtime:
         for shard in executable.execute_sharded([]).disassemble_into_single_device_arrays()[0]:
             shard.block_until_ready()
 
+    def _close(self) -> None:
+        """Close the queue at exit, but only after the launches still on torch_xla's threads.
+
+        Ctrl-C cannot interrupt that wait, so it has a thread of its own.
+        """
+        self._exiting.wait()
+        try:
+            xm.wait_device_ops()
+        finally:
+            _bridge.close()
+
     def _shut_down(self) -> None:
         if os.getpid() != self._pid:
             return
         crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-        _bridge.close()
+        self._exiting.set()
         try:
             self.worker.join(_GRACE_SECONDS if crashed else None)
         finally:
             if self.worker.is_alive():
                 abort_collectives("the process is exiting")
                 self.worker.join()
+            self._closer.join()
         if self.cluster:
             self.cluster.leave(0 if crashed or self.cluster.severed else _LINGER_SECONDS)
 
@@ -86,6 +107,25 @@ class _Runtime:
 _runtime: _Runtime | None = None
 
 
+@contextlib.contextmanager
+def _quiet_under_spmd() -> Iterator[None]:
+    """Keep jaxlib from warning in each SPMD compile that GSPMD, torch_xla's choice, is deprecated.
+
+    jaxlib reads the level once, at its first message, and then logs only errors in this process.
+    Any level but torch_xla's default is left alone.
+    """
+    level = "TF_CPP_MIN_LOG_LEVEL"
+    if not xr.is_spmd() or os.environ.get(level) != "1":
+        yield
+        return
+    os.environ[level] = "2"
+    try:
+        yield
+    finally:
+        os.environ[level] = "1"
+
+
+@_quiet_under_spmd()
 def connect() -> Topology:
     global _runtime
     _runtime = _Runtime(layout.from_environment())
@@ -93,6 +133,7 @@ def connect() -> Topology:
     return Topology(_runtime.client.process_index(), devices, dtypes.ITEM_BYTES)
 
 
+@_quiet_under_spmd()
 def compile_program(form: str, code: bytes, options: bytes) -> Program:
     assert _runtime is not None
     if form == "mlir":  # XLA_STABLEHLO_COMPILE=1
