@@ -62,6 +62,11 @@ std::string Beacon::Verdict() {
   return verdict_;
 }
 
+std::vector<std::string> Beacon::Farewells() {
+  std::lock_guard lock(mutex_);
+  return farewells_;
+}
+
 void Beacon::Serve() {
   while (!stopped_) {
     int connection = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC);
@@ -87,8 +92,12 @@ void Beacon::Answer(int connection) {
   }
   std::vector<std::string> fields = SplitFields(request);
   std::string reply = "unknown group";
-  if (fields.size() == 2 && fields[0] == token_) {
+  if (fields.size() == 3 && fields[0] == token_) {
     SetVerdict(fields[1]);
+    if (!fields[2].empty()) {
+      std::lock_guard lock(mutex_);
+      farewells_.push_back(fields[2]);
+    }
     Activity& activity = Activity::Get();
     reply = token_ + '\0' + std::to_string(entered) + '\0' + std::to_string(activity.waiting) +
             '\0' + activity.History() + '\0' + Verdict();

@@ -31,8 +31,9 @@ class Activity {
 // Answers the other ranks of one group from its own thread, even while Python is stuck. So a rank
 // that does not answer is frozen or cut off, and one that refuses the connection is gone.
 //
-// A request is the group's token and, optionally, a verdict: the reason why the group failed. A
-// reply is the token, `entered`, `waiting`, the history and the verdict. NUL separates fields.
+// A request is the group's token, a verdict (why the group failed) and a farewell (why the caller
+// is about to leave). The last two may be empty. A reply is the token, `entered`, `waiting`, the
+// history and the verdict. NUL separates fields.
 class Beacon {
  public:
   // Borrows a listening socket.
@@ -43,6 +44,7 @@ class Beacon {
   // Only the first verdict is kept.
   void SetVerdict(const std::string& verdict);
   std::string Verdict();
+  std::vector<std::string> Farewells();
 
   // The number of the last collective that this rank has called.
   std::atomic<int64_t> entered{0};
@@ -57,6 +59,7 @@ class Beacon {
   std::atomic<bool> stopped_{false};
   std::mutex mutex_;
   std::string verdict_;
+  std::vector<std::string> farewells_;
   std::thread thread_;
 };
 

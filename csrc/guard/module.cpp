@@ -16,6 +16,7 @@ PYBIND11_MODULE(_native, m) {
   py::class_<Beacon>(m, "Beacon")
       .def(py::init<int, std::string>())
       .def("stop", &Beacon::Stop)
+      .def("farewells", &Beacon::Farewells)
       .def("enter", [](Beacon& self, int64_t number) { self.entered = number; })
       .def_property("verdict", &Beacon::Verdict, &Beacon::SetVerdict);
 
@@ -29,15 +30,17 @@ PYBIND11_MODULE(_native, m) {
       .def_readonly("history", &Status::history)
       .def_readonly("verdict", &Status::verdict);
 
-  m.def("probe", [](const std::vector<Address>& beacons, const std::string& token,
-                    const std::string& verdict, double seconds) {
+  auto probe = [](const std::vector<Address>& beacons, const std::string& token,
+                  const std::string& verdict, double seconds, const std::string& farewell) {
     // No guard object: at exit, taking the GIL back unwinds a daemon thread, which a destructor
     // would turn into an abort.
     PyThreadState* thread = PyEval_SaveThread();
-    std::vector<Status> statuses = Probe(beacons, token, verdict, seconds);
+    std::vector<Status> statuses = Probe(beacons, token, verdict, farewell, seconds);
     PyEval_RestoreThread(thread);
     return statuses;
-  });
+  };
+  m.def("probe", probe, py::arg("beacons"), py::arg("token"), py::arg("verdict"),
+        py::arg("seconds"), py::arg("farewell") = "");
 
   py::class_<Watchdog>(m, "Watchdog")
       .def(py::init<std::vector<Address>, std::vector<int>, int, std::string>())

@@ -86,8 +86,8 @@ class Query {
 }  // namespace
 
 std::vector<Status> Probe(const std::vector<Address>& beacons, const std::string& token,
-                          const std::string& verdict, double seconds) {
-  const std::string request = token + '\0' + verdict;
+                          const std::string& verdict, const std::string& farewell, double seconds) {
+  const std::string request = token + '\0' + verdict + '\0' + farewell;
   const auto patience =
       std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
   std::vector<Status> statuses(beacons.size());

@@ -19,9 +19,9 @@ struct Status {
   std::string verdict;
 };
 
-// Asks these beacons how they are, and hands them `verdict` if it is not empty. Each gets `seconds`
+// Asks these beacons how they are, and hands them `verdict` and `farewell`. Each gets `seconds`
 // to answer. Needs no GIL.
 std::vector<Status> Probe(const std::vector<Address>& beacons, const std::string& token,
-                          const std::string& verdict, double seconds);
+                          const std::string& verdict, const std::string& farewell, double seconds);
 
 }  // namespace guard

@@ -60,7 +60,7 @@ void Watchdog::Fire(const State& state) {
          << " has stalled past the group's timeout, and the call that waits for it cannot be made"
             " to raise. Ending the process with code "
          << kStalledExitCode << ". Each rank's last calls:\n";
-  std::vector<Status> statuses = Probe(state.beacons, state.token, "", 2.0);
+  std::vector<Status> statuses = Probe(state.beacons, state.token, "", "", 2.0);
   for (size_t i = 0; i < statuses.size(); ++i) {
     if (state.ranks[i] == state.own_rank) {  // Its beacon has stopped if the process is exiting.
       statuses[i].state = Status::State::kAlive;

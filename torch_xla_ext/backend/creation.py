@@ -15,18 +15,30 @@ from torch_xla_ext._options import Options
 from torch_xla_ext.backend import rendezvous, shims
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.group import ProcessGroupXlax
+from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.guard.stall import StallMonitor
 
 # The open engines. The first one of several ranks also has the process's stall monitor.
 _engines: dict[Engine, StallMonitor | None] = {}
 # Those of failed groups go on watching, since the device may still be stalled.
 _lingering: list[StallMonitor] = []
+# Why groups have failed since this process last had none open.
+_failures: list[Verdict] = []
+
+
+def _leave(engine: Engine, *, finish: bool = True) -> None:
+    """A rank that leaves because one group failed must not be blamed in its other groups."""
+    if not _failures:
+        _failures.extend(filter(None, (each.guard.verdict for each in _engines)))
+    if _failures and not engine.guard.failed:
+        engine.guard.peers.say_farewell(_failures[0])
+    engine.close(finish=finish)
 
 
 def _close(engine: Engine) -> None:
     if engine not in _engines:
         return
-    engine.close()
+    _leave(engine)
     if monitor := _engines.pop(engine):
         if engine.guard.failed:
             _lingering.append(monitor)
@@ -38,7 +50,7 @@ def _at_exit(pid: int) -> None:
     if os.getpid() != pid:
         return
     for engine, monitor in _engines.items():
-        engine.close(finish=not hasattr(sys, "last_value"))
+        _leave(engine, finish=not hasattr(sys, "last_value"))
         if monitor:
             _lingering.append(monitor)
     for monitor in _lingering:
@@ -65,6 +77,8 @@ def _meet(store: dist.Store, rank: int, ranks: Sequence[int], timeout: float) ->
 def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
     """`settings` is what torch passes to a backend that is registered with `extended_api`."""
     world = dist.group.WORLD.engine if isinstance(dist.group.WORLD, ProcessGroupXlax) else None
+    if not _engines:
+        _failures.clear()
     if options is None:
         options = world.options if world else Options()
     if not isinstance(options, Options):

@@ -7,6 +7,7 @@ class Beacon:
     verdict: str
     def __init__(self, listener: int, token: str) -> None: ...
     def stop(self) -> None: ...
+    def farewells(self) -> list[str]: ...
     def enter(self, number: int) -> None: ...
 
 class Status:
@@ -18,7 +19,7 @@ class Status:
     verdict: str
 
 def probe(
-    beacons: Sequence[tuple[str, int]], token: str, verdict: str, seconds: float
+    beacons: Sequence[tuple[str, int]], token: str, verdict: str, seconds: float, farewell: str = ""
 ) -> list[Status]: ...
 
 class Watchdog:

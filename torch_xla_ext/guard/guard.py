@@ -58,7 +58,9 @@ class Guard:
             mine = [address, listener.getsockname()[1], self._listener.getsockname()[1]]
             cards = _roll_call.exchange(store, "guard", rank, len(ranks), mine)
             self.links = Links(rank, listener, [(c[0], c[1]) for c in cards], token, timeout)
-        self.peers = Peers(rank, ranks, [(c[0], c[2]) for c in cards], token)
+        self.peers = Peers(
+            rank, ranks, [(c[0], c[2]) for c in cards], token, self._beacon.farewells
+        )
 
     def close(self) -> None:
         self._closed = True
@@ -69,6 +71,10 @@ class Guard:
     @property
     def failed(self) -> bool:
         return bool(self._beacon.verdict)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return Verdict.decode(self._beacon.verdict) if self.failed else None
 
     def _where(self, call: Call) -> str:
         what = f"collective #{call.number}" if call.number else "a call"

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch_xla_ext._errors import name_ranks
@@ -36,8 +36,14 @@ class Peers:
     """Any thread may use it."""
 
     def __init__(
-        self, rank: int, ranks: Sequence[int], beacons: Sequence[tuple[str, int]], token: str
+        self,
+        rank: int,
+        ranks: Sequence[int],
+        beacons: Sequence[tuple[str, int]],
+        token: str,
+        farewells: Callable[[], list[str]],
     ) -> None:
+        self._farewells = farewells
         self.rank, self.ranks, self.beacons, self.token = rank, ranks, beacons, token
         self.others = [peer for peer in range(len(ranks)) if peer != rank]
         self._random = random.Random(rank)
@@ -45,6 +51,12 @@ class Peers:
     def ask(self, peers: Sequence[int], seconds: float, verdict: str = "") -> Statuses:
         beacons = [self.beacons[peer] for peer in peers]
         return dict(zip(peers, _native.probe(beacons, self.token, verdict, seconds), strict=True))
+
+    def say_farewell(self, verdict: Verdict) -> None:
+        """Say that this rank leaves since another group failed, so that the blame is passed on."""
+        beacons = [self.beacons[peer] for peer in self.others]
+        farewell = json.dumps([self.rank, verdict.cause.partition("\n")[0], verdict.culprits])
+        _native.probe(beacons, self.token, "", ANSWER_SECONDS / 4, farewell)
 
     def ask_all(self) -> Statuses:
         return self.ask(range(len(self.ranks)), ANSWER_SECONDS)
@@ -78,14 +90,22 @@ class Peers:
                 _SILENT: silent,
                 missed: late,
             }
-        ) or self._blame({f"{missed}, waiting in another one": waiting})
+        ) or self._blame({f"{missed}, waiting in another one or for its device": waiting})
 
     def _blame(self, faults: Mapping[str, Sequence[int]]) -> Verdict | None:
-        named = {fault: [self.ranks[p] for p in peers] for fault, peers in faults.items() if peers}
+        excuses = {peer: Verdict(*why) for peer, *why in map(json.loads, self._farewells())}
+        named: dict[str, list[int]] = {}
+        culprits: set[int] = set()
+        for fault, peers in faults.items():
+            for peer in peers:
+                excuse = excuses.get(peer) if fault == _GONE else None
+                text = f"left after another group failed ({excuse.cause})" if excuse else fault
+                named.setdefault(text, []).append(self.ranks[peer])
+                culprits.update((excuse and excuse.culprits) or [self.ranks[peer]])
         if not named:
             return None
         cause = "; ".join(f"{name_ranks(ranks)} {fault}" for fault, ranks in named.items())
-        return Verdict(cause, sorted(rank for ranks in named.values() for rank in ranks))
+        return Verdict(cause, sorted(culprits))
 
     def last_calls(self, statuses: Statuses) -> str:
         rows = []

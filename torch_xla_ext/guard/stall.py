@@ -33,8 +33,21 @@ class StallMonitor(threading.Thread):
             peers.beacons, peers.ranks, peers.ranks[peers.rank], peers.token
         )
         self._stopped = threading.Event()
+        self._waiting = False
 
     def stop(self) -> None:
+        """Stop once the device is idle: the group's last program may be one that stalls."""
+        if not xla.runtime_started():
+            return self._halt()
+        arrives(in_background(self._halt_when_idle), 1.0)
+
+    def _halt_when_idle(self) -> None:
+        try:
+            xla.wait_for_device()
+        finally:
+            self._halt()
+
+    def _halt(self) -> None:
         self._stopped.set()
         self.join()
         self._watchdog.stop()
@@ -67,7 +80,18 @@ class StallMonitor(threading.Thread):
         guard.pronounce(Verdict(text, culprits))
         xla.abort_collectives(f"xlax: {text}")
 
+    def _show_waiting(self, waiting: bool) -> None:
+        """To its peers, a rank that waits for its device may be a victim and not just late."""
+        _native.add_waiting(waiting - self._waiting)
+        self._waiting = waiting
+
     def run(self) -> None:
+        try:
+            self._watch()
+        finally:
+            self._show_waiting(False)
+
+    def _watch(self) -> None:
         while not xla.runtime_started():
             if self._stopped.wait(_TICK_SECONDS):
                 return
@@ -78,6 +102,7 @@ class StallMonitor(threading.Thread):
             if finished != last_finished or launched - finished == skew:
                 stalled, reported = 0.0, False
             last_finished = finished
+            self._show_waiting(stalled > 0)
 
             limit = self._guard.timeout + _HEAD_START_SECONDS
             if stalled > limit and not reported:
