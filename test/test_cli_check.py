@@ -89,7 +89,7 @@ def test_wrong_values_fail_and_a_lone_subgroup_points_to_the_option(tmp_path):
     out = python(
         *CHECK, "--only", "lowering broadcast", env={"PYTHONPATH": tmp_path}, code=1
     ).stdout
-    assert "lone subgroup: each lowering broadcast failed on ranks 2, 3" in out
+    assert "lone subgroup: each lowering broadcast failed on rank 2\n" in out
     assert "AssertionError: rank 2 expected [" in out
     assert "Options(subgroups_on_device=False)" in out
     assert out.splitlines()[-1] == "3 failed, 1 ok"  # The untiled group goes over the host.
