@@ -77,8 +77,11 @@ class TpuCompiler:
         if not xla_client.pjrt_plugin_loaded("tpu"):
             xla_client.load_pjrt_plugin_dynamically("tpu", libtpu.get_library_path())
             xla_client.initialize_pjrt_plugin("tpu")
+        # These chips run their two cores as one device, but by default compile as two.
+        paired = topology.startswith(("v4:", "v5p:"))
+        config = {"chip_config_name": "megacore"} if paired else {}
         try:
-            slice = xla_client.make_tfrt_tpu_c_api_device_topology(topology)
+            slice = xla_client.make_tfrt_tpu_c_api_device_topology(topology, **config)
         except _jax.XlaRuntimeError as error:
             raise ValueError(
                 f"Expected a topology such as v4:2x2x1, v5e:4x4 or v6e:16x16, "
