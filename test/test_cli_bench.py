@@ -1,0 +1,41 @@
+"""`xlax bench` reports what it says it does. No test asserts a speed."""
+
+import json
+
+import pytest
+import torch.distributed as dist
+
+from harness import on_ranks, python
+
+
+def test_the_sweep_writes_a_table_json_and_a_plot(tmp_path):
+    flags = ["-n", 2, "--max-bytes", 4096, "--only", "gather", "--out", tmp_path]
+    done = python("-m", "torch_xla_ext.cli", "bench", *flags)
+    document = json.loads((tmp_path / "sweep.json").read_text())
+    rows = document["rows"]
+    assert document["version"] == 1 and len(rows) == 3 * 2 * 3 == len(done.stdout.splitlines()) - 1
+    assert {row["backend"] for row in rows} == {"xlax", "xla", "gloo", "mesh_reduce"}
+    for row in rows:
+        assert row["right"]
+        assert row["algbw"] == pytest.approx(row["bytes"] / row["seconds"] / 1e9)
+        assert row["busbw"] == pytest.approx(row["algbw"] / 2)
+        assert row["backend"] != "xlax" or row["executions"] == 1
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+    assert "measured all_gather, 4 KiB on 2 ranks" in done.stderr
+
+
+@on_ranks(16, backend=None)
+def test_host_messages_grow_with_the_logarithm_of_the_ranks(rank, world, tmp_path, monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK")  # No runtime is needed.
+    store = dist.FileStore(str(tmp_path / "store"), world)
+    dist.init_process_group("xlax", store=store, rank=rank, world_size=world)
+    groups = {bits: dist.new_group(range(2**bits)) for bits in (1, 2, 3, 4)}
+    dist.barrier()
+    stored = (tmp_path / "store").stat().st_size
+    for bits, group in groups.items():
+        if rank < 2**bits:
+            links = group.engine.guard.links
+            before = links.messages_sent
+            dist.barrier(group)
+            assert links.messages_sent - before == bits
+    assert (tmp_path / "store").stat().st_size == stored
