@@ -1,0 +1,49 @@
+"""Every ```python block of the manual runs on 2 ranks. Fragments are marked ```py."""
+
+import importlib
+import os
+import re
+import runpy
+
+import pytest
+
+from harness import ROOT, python, run_ranks
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "upstream" / "README.md"]
+BLOCKS = [
+    pytest.param(page.name, code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    )
+]
+
+
+@pytest.mark.parametrize(("page", "code"), BLOCKS)
+def test_code_block(page, code, tmp_path, capsys):
+    (tmp_path / "block.py").write_text(code)
+    if "torch_xla.launch(" in code:  # It starts its own ranks.
+        python(tmp_path / "block.py")
+        return
+
+    def main(rank, world):
+        os.chdir(tmp_path)
+        if page == "accelerate.md":  # As `xlax run` does.
+            importlib.import_module("torch_xla_ext.accelerate")
+        runpy.run_path("block.py", run_name="__main__")
+
+    run_ranks(main, backend=None, env={"CPU_NUM_DEVICES": 8 if page == "spmd.md" else 2})
+    output = capsys.readouterr().out
+    for shown in re.findall(r"^print\(.*\)  # ([\[{].*)", code, re.M):
+        assert shown in output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:-1] if f"docs/{page.name}" not in readme] == []
