@@ -232,3 +232,12 @@ def test_the_public_names_start_nothing(rank, world):
     assert all(callable(getattr(torch_xla_ext, name)) for name in torch_xla_ext.__all__)
     assert footprint() == before
     assert not runtime_started()
+
+
+@on_ranks(3, backend="gloo")
+def test_an_xlax_subgroup_of_a_gloo_world_needs_only_its_members(rank, world):
+    pair, x = dist.new_group([0, 2], backend="xlax"), torch.ones(1)
+    if rank != 1:
+        dist.all_reduce(x, group=pair)
+    dist.all_reduce(x)
+    same(x, [5])

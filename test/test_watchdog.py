@@ -197,3 +197,15 @@ def test_a_survivor_that_leaves_passes_the_blame_on(rank, world):
         dist.barrier(first if rank == 1 else second)
     assert caught.value.culprits == [0], str(caught.value)
     dist.destroy_process_group()
+
+
+@on_ranks(2, victims=[1], deadline=60)
+def test_reading_a_failed_fused_result_raises(rank, world):
+    if rank == 1:
+        Device.trace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    x = ones()
+    with fused():
+        dist.all_reduce(x)
+    for read in (x.cpu, lambda: torch.empty(4).copy_(x), x.tolist, lambda: x[0].item()):
+        with pytest.raises(RuntimeError, match="MULTICPU execution failed"):
+            read()

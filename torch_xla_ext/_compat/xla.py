@@ -136,11 +136,20 @@ def before_reads(callback: Callable[[Sequence[torch.Tensor]], None]) -> None:
     def to_copy(previous: Callable[..., Any], tensor: Any, **options: Any) -> Any:
         if (device := options.get("device")) and device.type == "cpu":
             callback([tensor])
+            if isinstance(tensor, torch.Tensor) and holds(tensor):
+                # `previous` would be entered with the GIL, which torch_xla then drops and, if the
+                # tensor's program has failed, never takes back. That aborts the process.
+                host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                torch.ops.aten._copy_from(tensor, host)
+                layout = options.get("memory_format") or torch.preserve_format
+                return host.to(options.get("dtype") or host.dtype, memory_format=layout)
         return previous(as_tensor(tensor), **options)
 
     def copy(previous: Callable[..., Any], target: Any, source: Any, *args: Any) -> Any:
         if target.is_cpu:
             callback([source])
+            if isinstance(source, torch.Tensor) and holds(source):
+                return target.copy_(to_copy(previous, source, device=target.device))
         return previous(target, as_tensor(source), *args)
 
     def launching(launch: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:

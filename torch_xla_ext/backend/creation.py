@@ -90,11 +90,13 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
     ranks = list(settings.global_ranks_in_group or range(settings.group_size))
     label = settings.group_id[:8] if settings.global_ranks_in_group else "default"
     store = settings.store
+    is_world = not dist.is_initialized() or len(ranks) == dist.get_world_size()
 
     def connect(lane: str) -> Engine:
         meeting = _meet(dist.PrefixStore(lane, store), rank, ranks, timeout)
         if lane == "main":
-            rendezvous.start_runtime()
+            if is_world:  # Starting it needs every process of the job.
+                rendezvous.start_runtime()
             if len(ranks) > 1:
                 rendezvous.require_one_device_per_process()
         engine = Engine(

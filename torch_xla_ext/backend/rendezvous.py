@@ -55,12 +55,12 @@ def _identity() -> tuple[int, int]:
 
 def _store_through_device(rank: int, size: int, timeout: datetime.timedelta) -> dist.Store:
     """Rank 0 opens a store on a free port and tells the others where, over the XLA devices."""
-    row, store = torch.zeros(_ADDRESS_BYTES, dtype=torch.uint8), None
+    row, store = torch.zeros(_ADDRESS_BYTES, dtype=torch.uint8, device="cpu"), None
     if rank == 0:
         one_host = xr.local_process_count() == xr.process_count()
         store = _net.serve_store(0, timeout, one_host=one_host)
         text = json.dumps([_net.LOOPBACK if one_host else _net.outward_address(), store.port])
-        row[: len(text)] = torch.tensor(list(text.encode()))
+        row[: len(text)] = row.new_tensor(list(text.encode()))
     if xr.is_spmd():
         row = xla.spmd_all_gather(row).amax(0)
     else:
