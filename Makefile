@@ -17,7 +17,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/evaluate.py $(FILE)
 
 test: $(VENV)/.dev $(VENV)/.for-tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest -m slow $(ARGS)

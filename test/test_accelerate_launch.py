@@ -54,6 +54,7 @@ def test_the_oldest_release_with_trainer_and_notebooks():
     with_oldest("test/test_trainer.py", f"{__file__}::test_notebook_launcher")
 
 
+@pytest.mark.slow
 def test_accelerate_launch_tpu(tmp_path):
     (tmp_path / "job.py").write_text(
         "import torch_xla_ext.accelerate\n"

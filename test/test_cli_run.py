@@ -138,6 +138,7 @@ def test_a_signal_ends_the_ranks(tmp_path):
     assert not Path(f"/proc/{pid}").exists()
 
 
+@pytest.mark.slow
 def test_two_launchers_form_one_job_of_an_unmodified_script(tmp_path):
     path = script(
         tmp_path,

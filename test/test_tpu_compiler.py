@@ -30,7 +30,9 @@ Lowering.reduce = lambda self, x, op, scatter: self._collective(
 def checks(request):
     """The selected topologies' checks, side by side, since each keeps only one core busy."""
     specs = [
-        item.callspec.params for item in request.session.items if "checks" in item.fixturenames
+        item.callspec.params
+        for item in request.session.items
+        if "topology" in item.fixturenames and item.module is request.module
     ]
     with contextlib.ExitStack() as stack:
         yield {

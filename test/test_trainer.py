@@ -184,6 +184,7 @@ def test_an_unknown_trainer_is_refused():
     run_ranks(check, 1, backend=None)
 
 
+@pytest.mark.slow
 def test_generation_example_equals_generate_on_the_cpu():
     xlax = [sys.executable, "-m", "torch_xla_ext.cli", "run", "-n", 2]
     lines = run(*xlax, ROOT / "examples/generate.py").stdout.splitlines()

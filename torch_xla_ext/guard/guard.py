@@ -178,7 +178,7 @@ class Guard:
         statuses = self.peers.ask(range(len(self.peers.ranks)), min(ANSWER_SECONDS, timeout / 6))
         if verdict := self.peers.overdue(statuses, suspects, call.number):
             log.warning(
-                "xlax: %s has waited %.0f s of %g s in %s: %s",
+                "xlax: %s has waited %.1f s of %g s in %s: %s",
                 *(call, waited, timeout, self._where(call), verdict.cause),
             )
 

@@ -39,7 +39,11 @@ class StallMonitor(threading.Thread):
         """Stop once the device is idle: the group's last program may be one that stalls."""
         if not xla.runtime_started():
             return self._halt()
-        arrives(in_background(self._halt_when_idle), 1.0)
+        try:
+            halted = in_background(self._halt_when_idle)
+        except RuntimeError:  # Called from an exit hook, so go on watching until the end.
+            return
+        arrives(halted, 1.0)
 
     def _halt_when_idle(self) -> None:
         try:
@@ -58,15 +62,13 @@ class StallMonitor(threading.Thread):
             xla.abort_collectives("the group has failed and the process is exiting")
             self._stopped.set()
             self.join()
-            if self._device_drains():
-                self._watchdog.stop()
-            else:
+            if xla.runtime_started():
                 self._watchdog.feed(_GRACE_SECONDS, True)
+                xla.wait_for_device()  # Here, as Python 3.12 starts no thread at exit.
+            self._watchdog.stop()
 
     def _device_drains(self) -> bool:
         """Ask the device itself, as `clear_metrics()` skews the counts. This holds up launches."""
-        if not xla.runtime_started():
-            return True
         return arrives(in_background(xla.wait_for_device), 1.0)
 
     def _report(self) -> None:

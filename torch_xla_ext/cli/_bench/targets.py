@@ -23,10 +23,10 @@ _Run = Callable[[], object]
 
 def _training_step(group: Any, region: Callable[[], Any] = contextlib.nullcontext) -> _Run:
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
     net = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).to("xla")
     ddp = DistributedDataParallel(net, process_group=group, gradient_as_bucket_view=True)
-    optimizer, batch = torch.optim.SGD(ddp.parameters(), 0.01), torch.randn(8, 64, 128)
+    optimizer, batch = torch.optim.SGD(ddp.parameters(), 0.01), torch.randn(8, 32, 64)
 
     def step() -> None:
         with region():
@@ -91,7 +91,7 @@ def measure(clock: Clock, groups: dict[str, Any], only: str) -> Iterator[Row]:
             ours, theirs = (clock.one_call(run)[also] for run in runs)
             label, unit = ("peak memory", "B") if also == "peak_bytes" else (also, "")
             yield target(f"{name}: {label}", peer, ours, theirs, 1, unit)
-        ours, theirs = clock.race(runs, [calls, calls], 15)
+        ours, theirs = clock.race(runs, [calls, calls], 11)
         yield target(name, peer, ours, theirs, limit)
 
 
