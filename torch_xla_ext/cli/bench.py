@@ -14,23 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from torch_xla_ext import _versions
-from torch_xla_ext.cli import _device
+from torch_xla_ext.cli import _device, _flags
 from torch_xla_ext.cli._bench import report
 
 FORMAT_VERSION = 1
 _SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-n", type=_positive, nargs="+", default=[2, 4, 8], help="rank counts on MULTICPU")
-    add("--max-bytes", type=_positive, default=_SIZES[-1], help="leave out larger sizes")
+    add("-n", type=_flags.count, nargs="+", default=[2, 4, 8], help="rank counts on MULTICPU")
+    add("--max-bytes", type=_flags.count, default=_SIZES[-1], help="leave out larger sizes")
     add("--only", default="", metavar="TEXT", help="only calls whose name contains this")
     add("--targets", action="store_true", help="measure the project's speed targets instead")
     add("--out", type=Path, default=Path("xlax-bench"), help="folder for the JSON and the plot")

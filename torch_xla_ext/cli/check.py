@@ -11,6 +11,7 @@ import sys
 
 from torch_xla_ext import _versions
 from torch_xla_ext.cli import _check_install as install
+from torch_xla_ext.cli import _flags
 from torch_xla_ext.cli._check_journal import Job
 from torch_xla_ext.cli._check_report import Report
 from torch_xla_ext.cli._check_supervisor import START_SECONDS, Result, Supervisor
@@ -19,12 +20,6 @@ _DEFAULT_RANKS = 4  # The fewest that form every kind of group.
 _MAX_SECONDS = 86400
 # Left by an outer launcher, these would tell the ranks that they belong to its job.
 _LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID")
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
-    return int(text)
 
 
 def _seconds(text: str) -> float:
@@ -45,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
         "-n",
-        type=_count,
+        type=_flags.count,
         help=f"the number of MULTICPU ranks (default: CPU_NUM_DEVICES, or {_DEFAULT_RANKS})",
     )
     where.add_argument(

@@ -19,15 +19,9 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from torch_xla_ext import _net
-from torch_xla_ext.cli import _device
+from torch_xla_ext.cli import _device, _flags
 
 _TORCHRUN_PORT = 29500
-
-
-def _count(text: str) -> str:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
-    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n",
         "--nproc-per-node",
         "--nproc_per_node",
-        type=_count,
+        type=lambda text: str(_flags.count(text)),  # torchrun wants a string.
         required=True,
         metavar="N",
         help="the number of ranks on this host: one for each device",
