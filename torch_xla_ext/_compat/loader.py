@@ -1,12 +1,24 @@
-"""Thin aliases for the private names of torch_xla 2.9 that the data loader needs."""
+"""Thin aliases for the private names of torch and torch_xla 2.9 that the data loader needs."""
 
+import datetime
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch_xla
 
 _C = torch_xla._XLAC
+
+
+def timeout_of(group: Any) -> datetime.timedelta:
+    """The timeout with which a group of another backend was made."""
+    # torch_xla's group keeps it in an attribute, and torch's own in their backends' options.
+    found = [getattr(group, "timeout", None)]
+    for device in group._device_types:
+        options = getattr(group._get_backend(device), "options", None)
+        found.append(getattr(options, "_timeout", None))
+    return next(filter(None, found), dist.default_pg_timeout)
 
 
 def local_device_ids() -> list[int]:

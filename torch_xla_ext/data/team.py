@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torch_xla_ext._errors import CollectiveError, CollectiveMismatchError, name_ranks
+from torch_xla_ext._compat import loader as compat
+from torch_xla_ext._errors import (
+    CollectiveError,
+    CollectiveMismatchError,
+    name_ranks,
+    ranks_by_text,
+)
 from torch_xla_ext.backend import creation, rendezvous
 from torch_xla_ext.backend.registration import NAME
 
@@ -23,7 +29,7 @@ _LENGTH_BYTES = 8
 def _group_beside(default: dist.ProcessGroup | None) -> dist.ProcessGroup:
     """An xlax group of all ranks, for a program whose default group is another one, or missing."""
     if default is not None:
-        return dist.new_group(backend=NAME)
+        return dist.new_group(backend=NAME, timeout=compat.timeout_of(default))
     # torch does not learn of this group, so the program can still create a default one.
     timeout = dist.default_pg_timeout
     store, rank, size = rendezvous.rendezvous(dist.rendezvous, "env://", -1, -1, timeout)
@@ -43,7 +49,11 @@ def _padded(data: bytes, size: int) -> torch.Tensor:
 
 
 class Team:
-    """Only the thread that iterates over the loader may use it."""
+    """Only the thread that iterates over the loader may use it.
+
+    It sends pickles in CPU tensors. The object collectives take the device route, where each
+    step's message would queue behind the last step's program and keep the host from tracing ahead.
+    """
 
     def __init__(self) -> None:
         self.rank, self.size = self.group.rank(), self.group.size()
@@ -101,9 +111,7 @@ class Team:
         return self.report(lambda: (work(), None))[0]
 
     def require_equal(self, notes: Sequence[Any], what: str, advice: str) -> None:
-        ranks_by_note: dict[str, list[int]] = {}
-        for rank, note in enumerate(notes):
-            ranks_by_note.setdefault(str(note), []).append(rank)
+        ranks_by_note = ranks_by_text(enumerate(map(str, notes)))
         if len(ranks_by_note) > 1:
             usual = max(ranks_by_note.values(), key=len)
             lines = [f"  {name_ranks(ranks)}: {note}" for note, ranks in ranks_by_note.items()]
