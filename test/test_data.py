@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import datetime
 import itertools
 import multiprocessing
 import os
@@ -121,7 +122,9 @@ def test_each_rank_gets_its_own_part(rank, world):
             assert len(loader) == count // 8
 
     read = []
-    list(sharded(Computed(16, lambda i: read.append(i) or i)))
+    loader = sharded(Computed(16, lambda i: read.append(i) or i))
+    read.clear()
+    list(loader)
     assert read == [2 * rank, 2 * rank + 1, 8 + 2 * rank, 9 + 2 * rank]
 
 
@@ -284,6 +287,7 @@ def test_prefetch_runs_ahead_and_ends_with_the_loop(rank, world):
         device_prefetch_size=2,
         host_to_device_transfer_threads=2,
     )
+    read.clear()
     for step, batch in enumerate(loader):
         assert batch.item() == 2 * step + rank
         eventually(lambda: len(read) >= step + 6)  # noqa: B023
@@ -369,7 +373,7 @@ def test_gather_keeps_the_structure(rank, world):
         assert gathered["mapping"]["cpu"].is_cpu
         assert re.sub(r",\s+device='xla:0'", "", repr(gathered)) == repr(results(ids))
         rows = [torch.arange(2 + i // 2) for i in batch.tolist()]
-        ragged, both = loader.gather((rows, [batch, batch]))
+        ragged, both = loader.gather({"rows": rows, "both": (batch, batch)}).values()
         assert [column.tolist() for column in both] == [ids.tolist()] * 2
         assert [len(row) for row in ragged] == [2 + i // 2 for i in ids.tolist()]
 
@@ -444,8 +448,10 @@ def test_without_a_default_xlax_group(backend):
         if backend:
             import torch_xla.distributed.xla_backend  # noqa: F401
 
-            dist.init_process_group(backend, init_method="xla://" if backend == "xla" else None)
+            method = "xla://" if backend == "xla" else None
+            dist.init_process_group(backend, method, timeout=datetime.timedelta(seconds=77))
         loader = sharded(range(7))
+        assert loader._team.group.engine.guard.timeout == (77 if backend else 1800)
         steps = [loader.gather((batch, batch.tolist())) for batch in loader]
         assert [(a.tolist(), b) for a, b in steps] == [([0, 1, 2, 3],) * 2, ([4, 5, 6],) * 2]
         assert xr.world_size() == 2

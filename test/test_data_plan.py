@@ -2,6 +2,10 @@
 
 import collections
 import dataclasses
+import datetime
+import types
+import uuid
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from torch_xla_ext.data import columns, evidence, plan
+from torch_xla_ext.data import columns, digests, plan
 
 counts, worlds, sizes = st.integers(0, 90), st.integers(1, 9), st.integers(1, 7)
 
@@ -72,7 +76,7 @@ class Batch:
     extra: dict
 
 
-@given(sizes, st.integers(0, 9))
+@given(sizes, st.integers(1, 9))
 def test_resizing_repeats_the_rows_of_every_column(rows, more):
     def make(ids):
         names = tuple(f"s{i}" for i in ids)
@@ -81,7 +85,8 @@ def test_resizing_repeats_the_rows_of_every_column(rows, more):
 
     batch = make(range(rows))
     assert columns.count_rows(batch, 0) == rows
-    resized = columns.Layout((rows,), 0).resize(batch, rows + more)
+    theirs = columns.Layout((rows + more,), 0).fitting(make(range(rows + more)))
+    resized = columns.Layout((rows,), 0).resize(batch, rows + more, theirs)
     assert repr(resized) == repr(make([i % rows for i in range(rows + more)]))
 
 
@@ -89,6 +94,12 @@ def test_a_digest_follows_the_content_only():
     def item(value):
         return {"x": torch.tensor([[1, 2], [3, value]]).bfloat16().T[0], "y": object()}
 
-    assert evidence.digest(item(4)) == evidence.digest(dict(reversed(item(5).items())))
+    assert digests.digest(item(4)) == digests.digest(dict(reversed(item(5).items())))
     values = [torch.tensor(1), torch.tensor(2), np.array([3]), "a", 1.5, np.array(["b"], object)]
-    assert len(set(map(evidence.digest, values))) == len(values)
+    for i in (1, 2):
+        cyclic = types.SimpleNamespace(number=i)
+        cyclic.me = cyclic
+        values += [Path(str(i)), cyclic, uuid.UUID(int=i), datetime.date(2020, 1, i), {i}]
+        values += [[i, 3 - i], {"a": i, "b": 3 - i}, torch.full((10_000,), i)]
+    for digest in (digests.digest, digests.glimpse):
+        assert len(set(map(digest, values))) == len(values)

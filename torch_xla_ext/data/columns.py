@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -87,8 +87,8 @@ class Layout:
 
     lengths: tuple[int, ...]
     batchdim: int
-    # The ids of lists that are known to be columns, whatever they hold.
-    sample_lists: frozenset[int] = frozenset()
+    # By id, whether a list or tuple is a column, whatever it looks like.
+    known: Mapping[int, bool] = dataclasses.field(default_factory=dict)
 
     def axis(self, array: Array) -> int | None:
         """The dimension that runs over the samples, if there is one."""
@@ -98,27 +98,53 @@ class Layout:
     def is_column(self, node: Any) -> bool:
         if isinstance(node, Array):
             return self.axis(node) is not None
-        if not isinstance(node, list | tuple) or len(node) not in self.lengths:
+        if id(node) in self.known:
+            return self.known[id(node)]
+        if not self._fits(node):
             return False
         if isinstance(node, tuple):  # default_collate leaves strings in tuples.
-            return not hasattr(node, "_make") and not any(map(self.is_column, self._inside(node)))
-        if id(node) in self.sample_lists:
-            return True
+            return not any(map(self.is_column, self._inside(node)))
         if not any(isinstance(leaf, Array) for leaf in leaves(node).values()):
             return True
-        return not all(leaf is None or self.is_column(leaf) for leaf in self._inside(node))
+        return not self._holds_columns(node)
+
+    def is_unclear(self, node: Any) -> bool:
+        """Whether `is_column` has to guess."""
+        if not self._fits(node):
+            return False
+        return not self.is_column(node) if isinstance(node, tuple) else self._holds_columns(node)
+
+    def _fits(self, node: Any) -> bool:
+        is_sequence = isinstance(node, list | tuple) and not hasattr(node, "_make")
+        return is_sequence and len(node) in self.lengths
 
     def _inside(self, node: Any) -> list[Any]:
         return [leaf for part in node for leaf in leaves(part, self.is_column).values()]
 
-    def resize(self, batch: Any, rows: int) -> Any:
-        """The batch with its samples repeated until there are `rows`."""
+    def _holds_columns(self, node: Any) -> bool:
+        return all(leaf is None or self.is_column(leaf) for leaf in self._inside(node))
+
+    def fitting(self, node: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+        """By path, all arrays and lists that are as long as a column."""
+        fits = self.is_column(node) if isinstance(node, Array) else self._fits(node)
+        found = {path: node} if fits else {}
+        for key, part in (children(node) or {}).items():
+            found |= self.fitting(part, (*path, key))
+        return found
+
+    def resize(self, batch: Any, rows: int, theirs: Container[tuple[Any, ...]]) -> Any:
+        """The batch with its samples repeated until there are `rows`.
+
+        `theirs` are the paths that are `fitting` in a batch of that many rows. Only a column has
+        its batch's length in both.
+        """
         picks = plan.cycle(range(self.lengths[0]), rows)
+        ids = {id(node) for path, node in self.fitting(batch).items() if path in theirs}
 
         def change(leaf: Any, path: tuple[Any, ...]) -> Any:
-            return self.select(leaf, picks) if self.is_column(leaf) else leaf
+            return self.select(leaf, picks) if id(leaf) in ids else leaf
 
-        return rewrite(batch, change, self.is_column)
+        return rewrite(batch, change, lambda node: id(node) in ids)
 
     def select(self, column: Any, picks: list[int]) -> Any:
         if isinstance(column, Array):

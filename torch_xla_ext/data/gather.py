@@ -1,6 +1,7 @@
 """Collects a step's results from all ranks, in order and without the padding."""
 
-import dataclasses
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,30 @@ import torch_xla.runtime as xr
 from torch_xla_ext.data import columns, plan
 from torch_xla_ext.data.columns import Layout
 from torch_xla_ext.data.plan import Share
+from torch_xla_ext.data.readings import Reader, Sighting
 from torch_xla_ext.data.team import Team
 
 _Path = tuple[Any, ...]
 
 
-def _at(node: Any, path: _Path) -> Any:
-    for key in path:
-        node = (columns.children(node) or {}).get(key)
-    return node
-
-
 class Step:
-    """What `gather` must know about the batch that the loader gave out last."""
+    """What `gather` must know about the batch that the loader gave out last.
 
-    def __init__(self, team: Team, shares: list[Share], rows: int, batchdim: int) -> None:
+    `real_rows` finds this rank's real rows, unless they are sure to come first. The steps of an
+    epoch share `seen`.
+    """
+
+    def __init__(
+        self,
+        team: Team,
+        shares: list[Share],
+        batchdim: int,
+        real_rows: Callable[[], list[int]] | None,
+        seen: set[Sighting],
+    ) -> None:
+        rows = max(share.rows for share in shares)
         self._team, self._shares, self._rows = team, shares, rows
+        self._real_rows, self._seen, self._calls = real_rows, seen, itertools.count()
         # Under SPMD a result may cover the global batch, or this process's part of it.
         lengths = (rows, rows * team.size) if xr.is_spmd() else (rows,)
         self._layout = Layout(lengths, batchdim)
@@ -62,24 +71,27 @@ class Step:
         found = columns.leaves(value, layout.is_column)
         return ", ".join(sorted(self._describe(leaf, p, layout) for p, leaf in found.items()))
 
-    def _forms(self, value: Any, layout: Layout) -> list[str]:
-        return self._team.report(lambda: (None, self._form(value, layout)))[1]
+    def _agree(self, value: Any) -> tuple[Layout, list[int]]:
+        """How all ranks read the value, and where the real rows are among all of theirs."""
+        team, reader = self._team, Reader(self._layout, next(self._calls), self._seen)
 
-    def _agree(self, value: Any) -> Layout:
-        layout = self._layout
-        if len(set(self._forms(value, layout))) == 1:
-            return layout
-        # A list of one tensor for each sample can look like a list of columns on some ranks.
-        found = columns.leaves(value, layout.is_column)
-        mine = [path for path, leaf in found.items() if isinstance(leaf, list)]
-        lists = {id(_at(value, path)) for paths in self._team.exchange(mine) for path in paths}
-        layout = dataclasses.replace(layout, sample_lists=frozenset(lists))
-        self._team.require_equal(
-            self._forms(value, layout),
+        def look(settle: bool) -> tuple[Layout, Any]:
+            layout = reader.read(value, settle=settle)
+            if reader.doubts and not settle:
+                return layout, None
+            return layout, (self._form(value, layout), self._real_rows and self._real_rows())
+
+        layout, notes = team.report(lambda: look(False))
+        if None in notes:
+            self._seen.update(*team.exchange(self._seen))
+            layout, notes = team.report(lambda: look(True))
+        forms, moved = zip(*notes, strict=True)
+        team.require_equal(
+            forms,
             "what to gather",
             "Pad tensors to one shape, or pass rows of different lengths as a list: x.tolist().",
         )
-        return layout
+        return layout, plan.order(self._shares, self._rows, moved)
 
     def _gather_tensor(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         mine = tensor.detach().movedim(axis, 0).contiguous()
@@ -88,7 +100,7 @@ class Step:
         return rows.movedim(0, axis)
 
     def gather(self, value: Any) -> Any:
-        layout = self._agree(value)
+        layout, picks = self._agree(value)
         found = columns.leaves(value, layout.is_column)
         local = sorted(
             (p for p, c in found.items() if c is not None and not self._is_global(c, layout)),
@@ -107,7 +119,6 @@ class Step:
                 joined[path] = np.concatenate(list(parts), layout.axis(column))
             else:
                 joined[path] = [item for part in parts for item in part]
-        picks = plan.order(self._shares, self._rows)
 
         def finish(column: Any, path: _Path) -> Any:
             if column is None:

@@ -1,22 +1,24 @@
 """The public loader, and its loop over the steps of an epoch."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch_xla
 import torch_xla.debug.profiler as xp
 import torch_xla.runtime as xr
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-from torch_xla_ext.data import evidence, sources
+from torch_xla_ext.data import evidence, loaders, padding, sources
 from torch_xla_ext.data.columns import Layout
 from torch_xla_ext.data.gather import Step
 from torch_xla_ext.data.placement import Placement, SpmdPlacement
 from torch_xla_ext.data.plan import Share
 from torch_xla_ext.data.prefetch import Run
+from torch_xla_ext.data.readings import Sighting
 from torch_xla_ext.data.sources import Piece
 from torch_xla_ext.data.stream import Stream
 from torch_xla_ext.data.team import Team
@@ -50,16 +52,9 @@ def _at_least(minimum: int, **values: Any) -> None:
 
 
 def _choose_source(loader: Any, team: Team, batchdim: int) -> sources.Source:
-    declared, identities = zip(
-        *team.exchange((evidence.is_declared_sharded(loader), evidence.identity(loader))),
-        strict=True,
-    )
-    if any(declared):
+    if evidence.is_sharded(loader, team):
         return sources.Own(loader, team, batchdim)
-    if len(set(identities)) > 1:
-        evidence.warn_of_different_data()
-        return sources.Own(loader, team, batchdim)
-    if sources.is_plain(loader) and not isinstance(loader.dataset, IterableDataset):
+    if loaders.has_indices(loader):
         return sources.Indexed(loader, team, batchdim)
     return Stream(loader, team, batchdim)
 
@@ -115,6 +110,7 @@ class ShardedDeviceLoader:
         else:
             self._placement = Placement(torch_xla.device() if device.index is None else device)
         self._source = _choose_source(loader, self._team, batchdim)
+        self._may_reorder = loaders.may_reorder(loader)
         self._run: Run[_Ready] | None = None
         self._finished = False
         self._step: Step | None = None
@@ -150,33 +146,50 @@ class ShardedDeviceLoader:
         if 0 in lengths:
             lent = self._team.broadcast(batch, lengths.index(rows))
             batch = batch if mine.rows else lent
+        if set(lengths) - {0, rows}:
+            layout, root = Layout((mine.rows,), self._batchdim), lengths.index(rows)
+            paths = set(layout.fitting(batch)) if self._team.rank == root else None
+            paths = self._team.exchange(paths)[root]
+            batch = layout.resize(batch, rows, paths) if 0 < mine.rows < rows else batch
         if ready and mine.rows == rows:
             return ready
-        if mine.rows:
-            batch = Layout((mine.rows,), self._batchdim).resize(batch, rows)
         return self._prepare(Piece(batch, Share(rows, mine.real)))
 
-    def _next(self, run: Run[_Ready]) -> tuple[Any, Step] | None:
+    def _real_rows(self, piece: Piece) -> Callable[[], list[int]] | None:
+        """The search for them waits for a `gather`, since training has no use for it."""
+        if not (self._may_reorder and piece.has_copies and 0 < piece.share.real < piece.share.rows):
+            return None
+        return functools.cache(lambda: padding.real_rows(piece.batch, piece.share, self._batchdim))
+
+    def _next(self, run: Run[_Ready], seen: set[Sighting]) -> tuple[Any, Step] | None:
         """Settle the next step with the other ranks. None at the end of the epoch."""
 
         def fetch() -> tuple[_Ready | None, Any]:
-            ready = run.next()
-            return ready, (tuple(ready.piece.share), ready.form) if ready else None
+            if (ready := run.next()) is None:
+                return None, None
+            return ready, (tuple(ready.piece.share), ready.form, ready.piece.checksum)
 
         run.step()
         ready, notes = self._team.report(fetch)
-        shares = [Share(*note[0]) if note else _NOTHING for note in notes]
-        rows = max(share.rows for share in shares)
         if not any(notes) or (self._source.drop_last and not all(notes)):
             return None
-        usual = next(note[1] for note in notes if note)
+        shares = [Share(*note[0]) if note else _NOTHING for note in notes]
+        usual = next(filter(None, notes))
+        _, forms, checksums = zip(*(note or usual for note in notes), strict=True)
         self._team.require_equal(
-            [note[1] if note else usual for note in notes],
+            checksums,
+            "the items of the stream, which began alike",
+            "Splitting it would lose samples. Seed its private generators alike on all ranks. If "
+            "it shuffles with the global ones, set num_workers to 1 or more.",
+        )
+        self._team.require_equal(
+            forms,
             "the form of the batch",
             "Under SPMD they are parts of one batch; make collate_fn pad to a fixed length.",
         )
         batch = self._placement.finish(self._level(ready, shares).on_device)
-        return batch, Step(self._team, shares, rows, self._batchdim)
+        real_rows = self._real_rows(ready.piece) if ready else None
+        return batch, Step(self._team, shares, self._batchdim, real_rows, seen)
 
     def __iter__(self) -> Iterator[Any]:
         if self._run:
@@ -187,13 +200,14 @@ class ShardedDeviceLoader:
         epoch = self._source.start(sum(self._depths))
         run = self._run = Run(epoch.pieces, epoch.feed, self._prepare, self._depths, self._threads)
         del epoch  # The workers end when the run lets go of them.
+        seen: set[Sighting] = set()
         try:
             for count in itertools.count():
                 if xp.get_tracer_marked_step():  # The profiler's StepTrace has just synced.
                     xp.set_tracer_marked_step(False)
                 elif count % self._batches_per_execution == 0:
                     torch_xla.sync()
-                if (found := self._next(run)) is None:
+                if (found := self._next(run, seen)) is None:
                     break
                 batch, self._step = found
                 yield batch

@@ -9,7 +9,7 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.utils.utils as xu
 
 from torch_xla_ext._compat import loader as compat
-from torch_xla_ext.data import columns, evidence
+from torch_xla_ext.data import columns, digests
 from torch_xla_ext.data.columns import Layout
 from torch_xla_ext.data.team import Team
 
@@ -106,7 +106,7 @@ class SpmdPlacement(Placement):
             axis = layout.axis(tensor)
             text = f"{columns.name('batch', path)}: {columns.describe(tensor, axis)}"
             if axis is None:  # It is replicated, so its value must be equal too.
-                text += f" with checksum {evidence.digest(tensor)[:4].hex()}"
+                text += f" with checksum {digests.digest(tensor)[:4].hex()}"
             parts.append(text)
             return tensor
 

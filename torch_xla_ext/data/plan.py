@@ -49,12 +49,17 @@ def woven(rows: int, done: int, rank: int, ranks: int, total: int) -> Share:
     return Share(rows, min(rows, real), (rank, ranks))
 
 
-def order(shares: Sequence[Share], rows: int) -> list[int]:
-    """Where the real samples are, in order, among all ranks' `rows` rows laid end to end."""
+def order(
+    shares: Sequence[Share], rows: int, moved: Sequence[Sequence[int] | None] = ()
+) -> list[int]:
+    """Where the real samples are, in order, among all ranks' `rows` rows laid end to end.
+
+    `moved` has the real rows of each rank on which they are not the first.
+    """
     found: dict[int, int] = {}
     weaves = all(share.weave for share in shares if share.real)
     for rank, share in enumerate(shares):
         first, stride = share.weave if weaves and share.weave else (rank * rows, 1)
-        for row in range(share.real):
-            found.setdefault(first + row * stride, rank * rows + row)
+        for count, row in enumerate((moved and moved[rank]) or range(share.real)):
+            found.setdefault(first + count * stride, rank * rows + row)
     return [found[place] for place in sorted(found)]

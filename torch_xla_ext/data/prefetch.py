@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from torch_xla_ext.data import randomness
+
 T = TypeVar("T")
 
 _EXIT_SECONDS = 2.0
@@ -110,7 +112,11 @@ class Feed(Generic[T]):
         self._queue.put([])
 
     def __iter__(self) -> Iterator[T]:
-        while items := self._queue.get():
+        while True:
+            with randomness.idle():
+                items = self._queue.get()
+            if not items:
+                return
             yield from items
 
 
@@ -144,7 +150,7 @@ class Run(Generic[T]):
     ) -> None:
         self._feed = feed
         self._pool = pool = concurrent.futures.ThreadPoolExecutor(threads, "xlax-loader")
-        self._read = Ahead(items, depths[0])
+        self._read = Ahead(randomness.in_turns(items), depths[0])
         self._prepared = Ahead((pool.submit(prepare, item) for item in self._read), depths[1])
         _register_exit()
         _running.add(self)

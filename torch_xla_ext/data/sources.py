@@ -9,11 +9,10 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    DistributedSampler,
     IterableDataset,
 )
 
-from torch_xla_ext.data import columns, evidence, plan, randomness
+from torch_xla_ext.data import columns, evidence, loaders, plan, randomness, weaving
 from torch_xla_ext.data.plan import Share
 from torch_xla_ext.data.prefetch import Feed
 from torch_xla_ext.data.team import Team
@@ -25,6 +24,10 @@ _STEPS_PER_MESSAGE = 64
 class Piece(NamedTuple):
     batch: Any
     share: Share
+    # Whether the padding is copies of the batch's own samples, which were collated with them.
+    has_copies: bool = True
+    # For a stream that all ranks read alike, it stands for the whole step.
+    checksum: str | None = None
 
 
 class Epoch(NamedTuple):
@@ -32,25 +35,6 @@ class Epoch(NamedTuple):
 
     pieces: Iterator[Piece]
     feed: Feed[Any] | None = None
-
-
-def is_plain(loader: Any) -> bool:
-    """Whether a DataLoader with the same settings would do the same."""
-    return type(loader).__iter__ is DataLoader.__iter__
-
-
-def like(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    kept = (
-        "collate_fn",
-        "multiprocessing_context",
-        "num_workers",
-        "persistent_workers",
-        "prefetch_factor",
-        "timeout",
-        "worker_init_fn",
-    )
-    settings = {name: getattr(loader, name) for name in kept}
-    return DataLoader(loader.dataset, **settings | changes)
 
 
 def make_piece(batch: Any, share: Share, batchdim: int | None) -> Piece:
@@ -73,7 +57,7 @@ class Source:
         batcher = getattr(loader, "batch_sampler", None)
         self.drop_last = bool(getattr(loader if batcher is None else batcher, "drop_last", False))
         # Set if the data set's items are batches already.
-        self._ready_made = None if is_plain(loader) and batcher is not None else batchdim
+        self._ready_made = None if loaders.is_plain(loader) and batcher is not None else batchdim
 
     def __len__(self) -> int:
         return plan.steps(len(self._loader), self._team.size, self.drop_last)
@@ -91,18 +75,23 @@ class Own(Source):
 
     def __init__(self, loader: Any, team: Team, batchdim: int) -> None:
         super().__init__(loader, team, batchdim)
+        self._weave = weaving.find(loader)
         self._counted = None
         if self._ready_made is None:
             batching = {"batch_sampler": loader.batch_sampler}
             if isinstance(loader.dataset, IterableDataset):
                 batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-            self._counted = like(
+            elif self._weave and loaders.may_reorder(loader):
+                batching = {"batch_sampler": self._weave}
+            self._counted = loaders.like(
                 loader,
                 collate_fn=functools.partial(_counting, loader.collate_fn),
                 generator=loader.generator,
-                in_order=loader.in_order or self._weaver() is not None,
+                in_order=loader.in_order or self._weave is not None,
                 **batching,
             )
+        elif self._weave and loaders.may_reorder(loader):
+            self._weave.warn("takes it for the last row, which is wrong if collate_fn sorts")
         self._measure()
 
     def _measure(self) -> None:
@@ -113,33 +102,17 @@ class Own(Source):
             raise TypeError("The loader has no length, since its data set has none.")
         return int((min if self.drop_last else max)(self._lengths))
 
-    def _weaver(self) -> Any:
-        """The DistributedSampler, if that decides the order."""
-        batcher = self._loader.batch_sampler
-        if type(batcher) is not BatchSampler:
-            return None
-        is_stock = type(batcher.sampler).__iter__ is DistributedSampler.__iter__
-        return batcher.sampler if is_stock else None
-
     def start(self, ahead: int) -> Epoch:
         self._measure()
         if self._counted is None:
             batches = iter(self._loader)
-            return Epoch(make_piece(batch, Share(1, 1), self._batchdim) for batch in batches)
-        pieces = iter(self._counted)
-        return Epoch(pieces if (sampler := self._weaver()) is None else _woven(pieces, sampler))
-
-
-def _woven(pieces: Iterator[Piece], sampler: Any) -> Iterator[Piece]:
-    done, total = 0, len(sampler.dataset)
-    for batch, share in pieces:
-        yield Piece(batch, plan.woven(share.rows, done, sampler.rank, sampler.num_replicas, total))
-        done += share.rows
-
-
-def _plain(index: Any) -> Any:
-    """A view of a tensor would be pickled with all of its storage."""
-    return index.tolist() if isinstance(index, torch.Tensor) else index
+            pieces: Iterator[Piece] = (make_piece(b, Share(1, 1), self._batchdim) for b in batches)
+        else:
+            pieces = iter(self._counted)
+        if self._weave is None:
+            return Epoch(pieces)
+        has_copies = self._counted is not None
+        return Epoch(Piece(batch, share, has_copies) for batch, share in self._weave.mark(pieces))
 
 
 class _Keys:
@@ -160,13 +133,15 @@ class Indexed(Source):
         batching: dict[str, Any] = {"batch_sampler": self._keys}
         if self._ready_made is not None:
             batching = {"sampler": self._keys, "batch_size": None}
-        self._mine = like(loader, generator=self._generator, **batching)
+        self._mine = loaders.like(loader, generator=self._generator, **batching)
 
     def _steps(self) -> Iterator[list[Any]]:
         """For each step, the indices of each rank that has any."""
         batcher, size = self._loader.batch_sampler, self._team.size
         batches = ([key] for key in self._loader.sampler) if batcher is None else batcher
-        for step in plan.chunks(([_plain(i) for i in batch] for batch in batches), size):
+        for step in plan.chunks(
+            ([loaders.plain_index(i) for i in batch] for batch in batches), size
+        ):
             if self.drop_last and len(step) < size:
                 return
             # Any other batch sampler may have a reason to keep its samples together.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from torch_xla_ext.data import evidence, plan, randomness, sources
+from torch_xla_ext.data import digests, evidence, loaders, plan, randomness, sources
 from torch_xla_ext.data.plan import Share
 from torch_xla_ext.data.prefetch import from_this_thread
 from torch_xla_ext.data.sources import Epoch, Piece
@@ -35,13 +35,15 @@ class _Dealer:
         return sources.make_piece(batch, share, self.ready_made)
 
     def deal(self, items: list[Any]) -> Piece:
-        return self.collate(*plan.take(plan.split(items, self.size), self.rank))
+        checksum = f"{len(items)} items, checksum {digests.glimpse(items[-1])[:4].hex()}"
+        piece = self.collate(*plan.take(plan.split(items, self.size), self.rank))
+        return piece._replace(checksum=checksum)
 
     def deal_in_worker(self, items: list[Any]) -> tuple[Piece, bytes | None]:
         """A worker's first piece comes with a digest of all ranks' items."""
         digest = None
         if self.generators is None:
-            digest = evidence.digest(items)
+            digest = digests.digest(items)
             self.generators = randomness.Generators(_worker_seed() + ((self.rank + 1) << 20))
         with self.generators.in_use():  # What collate_fn draws must not change the stream.
             return self.deal(items), digest
@@ -67,7 +69,7 @@ class Stream(sources.Source):
 
     def __init__(self, loader: Any, team: Team, batchdim: int) -> None:
         super().__init__(loader, team, batchdim)
-        self._is_plain = sources.is_plain(loader)
+        self._is_plain = loaders.is_plain(loader)
         self._rows = loader.batch_size if self._ready_made is None else 1
         collate = loader.collate_fn if self._is_plain else None
         self._dealer = _Dealer(team.rank, team.size, collate, self._ready_made)
@@ -102,7 +104,7 @@ class Stream(sources.Source):
     def _steps_reader(self, **changes: Any) -> DataLoader[Any]:
         """A loader whose batches are whole steps."""
         size = self._rows * self._team.size
-        return sources.like(self._loader, batch_size=size, generator=self._generator, **changes)
+        return loaders.like(self._loader, batch_size=size, generator=self._generator, **changes)
 
     def _read_in_workers(self, ahead: int) -> Epoch:
         if self._reader is None:
@@ -134,7 +136,7 @@ class Stream(sources.Source):
                 return next(steps, [])
 
         head = self._team.attempt(read)
-        if self._differs(evidence.digest(head)):  # It may not be readable a second time.
+        if self._differs(digests.digest(head)):  # It may not be readable a second time.
             items = itertools.chain(head, itertools.chain.from_iterable(steps))
             return Epoch(
                 self._dealer.collate(batch, Share(len(batch), len(batch)))

@@ -1,0 +1,278 @@
+"""Loaders that invite ShardedDeviceLoader to lose or repeat samples."""
+
+import os
+import random
+import threading
+import time
+import types
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    get_worker_info,
+)
+
+from torch_xla_ext import CollectiveError, ShardedDeviceLoader
+from torch_xla_ext.data import randomness
+
+from harness import on_ranks
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def gathered(loader, results=lambda batch: batch.tolist()):
+    loader = ShardedDeviceLoader(loader, "xla")
+    return [each for batch in loader for each in loader.gather(results(batch))]
+
+
+class Loaded:
+    """A library's data set, whose content shows only when it is loaded."""
+
+    def __init__(self, items, load=lambda item: item):
+        self._items, self._load = items, load
+
+    def __len__(self):
+        return len(self._items)
+
+    def __getitem__(self, index):
+        return self._load(self._items[index])
+
+
+class Chosen:
+    """A sampler that counts its epochs."""
+
+    def __init__(self, choose):
+        self.choose, self.epochs = choose, 0
+
+    def __iter__(self):
+        self.epochs += 1
+        return iter(self.choose())
+
+
+class Generated(IterableDataset):
+    def __init__(self, generate):
+        self.generate = generate
+
+    def __iter__(self):
+        return self.generate()
+
+
+def firsts(samples):
+    return torch.tensor([sample[0] for sample in samples])
+
+
+def augmented(item):
+    """With the global generator, with a private one, and with what differs between processes."""
+    return item, random.random(), np.random.default_rng().random(), os.getpid()
+
+
+@on_ranks()
+def test_shards_that_do_not_say_so_are_not_split_again(rank, world):
+    part = range(rank, 8, world)
+    paths = [Path(str(i)) for i in part]
+    objects = [types.SimpleNamespace(file=types.SimpleNamespace(number=i)) for i in part]
+    for loader in (
+        DataLoader(paths, 2, collate_fn=lambda all: torch.tensor([int(p.name) for p in all])),
+        DataLoader(objects, 2, collate_fn=lambda all: torch.tensor([o.file.number for o in all])),
+        DataLoader(range(8), batch_sampler=[[0, 1], [2, 3], [4, 5], [6, 7]][rank::world]),
+        DataLoader(range(8), batch_sampler=Chosen(lambda: [part[:2], part[2:]])),
+        DataLoader(range(8), 2, sampler=Chosen(lambda: random.sample(part, 4))),
+        DataLoader(Loaded(part), 2),
+        DataLoader(Subset(Loaded(part), range(4)), 2),
+        DataLoader(dict(enumerate(part)), 2),
+        DataLoader(Loaded(part, augmented), 2, collate_fn=firsts, num_workers=1),
+    ):
+        with pytest.warns(UserWarning, match="hold different data"):
+            assert sorted(gathered(loader)) == list(range(8))
+
+    # The same samples in another order: each rank reads all, so none is lost.
+    order = list(range(8))[:: -1 if rank else 1]
+    stream = Generated(lambda: iter(order[2:6] + order[:2] + order[6:]))
+    for data in (order, Subset(range(8), order), Loaded(order), stream):
+        with pytest.warns(UserWarning, match="in different orders"):
+            assert sorted(gathered(DataLoader(data, 2))) == sorted(order * 2)
+
+
+@on_ranks()
+def test_equal_data_is_split_whatever_is_random(rank, world):
+    def in_a_worker(item):
+        assert get_worker_info() is not None
+        return augmented(item)
+
+    random.seed(rank)
+    before = random.getstate()
+    ShardedDeviceLoader(DataLoader(Loaded(range(9), augmented)), "xla")
+    assert random.getstate() == before
+    for load, workers in ((augmented, 0), (in_a_worker, 1)):
+        loader = DataLoader(Loaded(range(9), load), 2, collate_fn=firsts, num_workers=workers)
+        assert gathered(loader) == list(range(9))
+
+    some = Chosen(lambda: random.sample(range(1000), 6))
+    assert len(set(seen := gathered(DataLoader(range(1000), 2, sampler=some)))) == len(seen) == 6
+    assert some.epochs == 1
+    private = Chosen(lambda: random.Random(rank).sample(range(9), 9))
+    order = random.Random(0).sample(range(9), 9)
+    assert gathered(DataLoader(range(9), 2, sampler=private)) == order
+
+    with pytest.warns(UserWarning, match="cannot tell .* a copy of the sampler raised TypeError"):
+        assert gathered(DataLoader(range(9), 2, sampler=(i for i in range(9)))) == list(range(9))
+    noisy = Loaded(range(9), lambda i: i + np.random.default_rng().random() / 2)
+    with pytest.warns(UserWarning, match="cannot tell .* the samples change"):
+        assert list(map(int, gathered(DataLoader(noisy, 2)))) == list(range(9))
+
+
+@on_ranks()
+def test_a_collate_fn_that_sorts(rank, world):
+    def descending(items):
+        return torch.tensor(sorted(items, reverse=True))
+
+    def sentences(items):
+        """Sample i is 6 + i // 2 times the token i, so lengths tie."""
+        return sorted((torch.full((6 + i // 2,), i) for i in items), key=len, reverse=True)
+
+    def masked(items):
+        return {"noise": torch.rand(len(items)), "ids": descending(items)}
+
+    for collate, results in (
+        (lambda items: torch.tensor(sorted(items)), torch.Tensor.tolist),
+        (masked, lambda batch: batch["ids"].tolist()),
+        (lambda items: types.SimpleNamespace(ids=descending(items)), lambda b: b.ids.tolist()),
+        (lambda items: pad_sequence(sentences(items)), lambda batch: batch[0].tolist()),
+        (
+            lambda items: pack_sequence(sentences(items)),
+            lambda batch: batch.data.tolist()[: int(batch.batch_sizes.tolist()[0])],
+        ),
+    ):
+        for data, settings in (
+            (range(7), {"batch_size": 4}),
+            (Generated(lambda: iter(range(7))), {"batch_size": 4}),
+            (range(7), {"batch_sampler": [[0, 1, 2, 3, 4], [5, 6]]}),
+            (range(7), {"batch_size": 4, "sampler": DistributedSampler(range(7))}),
+        ):
+            loader = DataLoader(data, collate_fn=collate, **settings)
+            assert sorted(gathered(loader, results)) == list(range(7))
+
+    equal = [0, 0, 0, 0, 1, 1, 2]  # Rank 1 has two equal samples besides the copy.
+    assert gathered(DataLoader(equal, 4, collate_fn=torch.tensor)) == equal
+    with pytest.raises(ValueError if rank else CollectiveError, match="keep the order"):
+        gathered(DataLoader(equal, 4, collate_fn=lambda items: torch.tensor(sorted(items))))
+
+
+@on_ranks()
+def test_lists_that_look_like_columns(rank, world):
+    # Two classes, and the last step has two rows on each rank.
+    loader = ShardedDeviceLoader(DataLoader(range(12), 4), "xla")
+    for ids, batch in zip(torch.arange(12).split(8), loader, strict=True):
+        mine, both = batch.cpu(), [ids.tolist(), (-ids).tolist()]
+        scores, expected = torch.stack([mine, -mine], 1), torch.stack([ids, -ids], 1).tolist()
+        assert [row.tolist() for row in loader.gather(list(scores))] == expected
+        assert [row.tolist() for row in loader.gather(tuple(scores))] == expected
+        assert [column.tolist() for column in loader.gather([mine, -mine])] == both
+        assert loader.gather(scores.tolist()) == expected
+        assert loader.gather(scores.T.tolist()) == both
+
+    loader = ShardedDeviceLoader(DataLoader(range(4), 2), "xla")
+    for batch in loader:
+        with pytest.raises(ValueError, match=r"cannot tell whether x\['scores'\] holds"):
+            loader.gather({"scores": list(torch.zeros(2, 2))})
+        assert [column.tolist() for column in loader.gather((batch, batch))] == [[0, 1, 2, 3]] * 2
+
+    # Batches for detection. Rank 1's has 3 samples, as many as there are channels and boxes.
+    def sample(i):
+        return torch.full((3, 5, 5), i), {"boxes": torch.full((3, 4), i)}
+
+    def collate(samples):
+        images, targets = zip(*samples, strict=True)
+        return list(images), images, targets, torch.ones(3)
+
+    data = Loaded(range(4 - rank), sample)
+    data.rank, data.world_size = rank, world
+    (batch,) = ShardedDeviceLoader(DataLoader(data, 4, collate_fn=collate), "xla")
+    expected = collate(map(sample, [0, 1, 2, 0 if rank else 3]))
+    torch.testing.assert_close(batch, expected, check_device=False)
+
+
+@on_ranks()
+def test_a_distributed_sampler_in_any_loader(rank, world):
+    class Own(DataLoader):
+        skip = 0
+
+        def __iter__(self):
+            return iter(list(super().__iter__())[self.skip :])
+
+    sampler = DistributedSampler(range(7), shuffle=False)
+    for loader in (
+        Own(range(7), 2, sampler=sampler),
+        Own(range(7), 3, sampler=sampler),
+        DataLoader(torch.arange(7), None, sampler=BatchSampler(sampler, 3, False)),
+    ):
+        assert gathered(loader) == list(range(7))
+    ready = torch.arange(13).split(2)
+    assert gathered(DataLoader(ready, None, sampler=sampler)) == list(range(13))
+
+    resumed = Own(range(7), 2, sampler=sampler)
+    resumed.skip = 1
+    for loader, expected, text in (
+        (resumed, [4, 5, 6, 0], "may keep it"),
+        (Own(range(7), 2, sampler=sampler, collate_fn=torch.tensor), list(range(7)), "sorts"),
+    ):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert gathered(loader) == expected
+        assert sum(text in str(each.message) for each in caught) == rank
+
+
+@on_ranks()
+def test_streams_stay_alike_or_fail(rank, world):
+    def augment(item):
+        for _ in range(3):
+            random.random()
+            time.sleep(0.001 * (1 + rank))
+        return item
+
+    def shuffled():
+        items = list(range(40))
+        while items:
+            time.sleep(0.002)
+            yield items.pop(random.randrange(len(items)))
+
+    other = ShardedDeviceLoader(DataLoader(Loaded(range(400), augment), 2), "xla")
+    stream, seen = ShardedDeviceLoader(DataLoader(Generated(shuffled), 2), "xla"), []
+    for _, batch in zip(other, stream, strict=False):
+        seen += stream.gather(batch.tolist())
+    assert sorted(seen) == list(range(40))
+
+    def parting():
+        yield from range(4)
+        yield from random.Random(rank).sample(range(4, 40), 36)
+
+    for workers in (0, 1):
+        with pytest.raises(CollectiveError, match="disagree on the items of the stream"):
+            gathered(DataLoader(Generated(parting), 2, num_workers=workers))
+
+
+def test_a_stuck_read_does_not_hold_up_other_loaders(monkeypatch):
+    monkeypatch.setattr(randomness, "_PATIENCE_SECONDS", 0.1)
+    began, go_on = threading.Event(), threading.Event()
+
+    def stuck():
+        began.set()
+        yield go_on.wait(30)
+
+    thread = threading.Thread(target=list, args=(randomness.in_turns(stuck()),))
+    thread.start()
+    began.wait()
+    with randomness.Generators(3).in_use():
+        drawn, was_stuck = random.random(), thread.is_alive()
+    go_on.set()
+    thread.join()
+    assert (drawn, was_stuck) == (random.Random(3).random(), True)
