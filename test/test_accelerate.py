@@ -1,10 +1,12 @@
 """accelerate under `import torch_xla_ext.accelerate`, which only ranks may run."""
 
+import collections
 import copy
 import dataclasses
 import datetime
 import importlib
 import os
+import random
 import sys
 import threading
 import time
@@ -28,6 +30,7 @@ from accelerate.utils import (
     synchronize_rng_states,
 )
 from accelerate.utils.operations import DistributedOperationException
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
 from torch_xla_ext import CollectiveError
@@ -215,19 +218,84 @@ def test_loader_prefetches_and_cleans_up(rank, world):
     for _ in loader:
         assert ahead.wait(30) and not accelerator.gradient_state.end_of_dataloader
         break
-    assert threading.current_thread() not in loaded and len(loaded) < 20 and not prefetching()
+    # The first two batches show whether loading draws random numbers.
+    assert threading.current_thread() not in loaded[2:] and len(loaded) < 20 and not prefetching()
     assert loader.dataset == range(400) and len(loader) == 100
 
     def broken(items):
-        raise OSError("unreadable sample")
+        if items[0] < 4 or items[0] > 150:
+            raise OSError("unreadable sample")
+        return torch.tensor(items)
 
-    with pytest.raises(OSError, match="unreadable sample"):
-        list(accelerator.prepare(DataLoader(range(8), 2, collate_fn=broken)))
+    for start_at in (0, 100):
+        with pytest.raises(OSError, match="unreadable sample"):
+            list(accelerator.prepare(DataLoader(range(start_at, 200), 2, collate_fn=broken)))
 
     loader = accelerator.prepare(DataLoader(range(91), 4, num_workers=1, persistent_workers=True))
     unfinished = iter(loader)
     next(unfinished)
     assert gathered(accelerator, loader) == list(range(91))
+
+
+Row = collections.namedtuple("Row", "x y")
+
+
+@on_ranks(backend=None)
+def test_loaders_give_what_they_give_on_other_devices(rank, world):
+    accelerator = configured(dispatch_batches=False)
+
+    def collate(items):
+        x = torch.tensor(items)
+        return collections.OrderedDict(
+            row=Row(x, (x + 1, "name")),
+            counts=collections.defaultdict(int, x=x),
+            own=Config(collections.UserDict(x=[Row(x, None)])),
+            packed=pack_sequence([x]),
+        )
+
+    for step, batch in enumerate(accelerator.prepare(DataLoader(range(8), collate_fn=collate))):
+        row, counts, own, packed = batch.values()
+        types = [type(part) for part in (batch, row, row.y, counts, own.path)]
+        assert types == [
+            collections.OrderedDict,
+            Row,
+            tuple,
+            collections.defaultdict,
+            collections.UserDict,
+        ]
+        assert counts["missing"] == 0 and row.y[1] == "name" and packed.batch_sizes.is_cpu
+        for tensor in (row.x, row.y[0] - 1, counts["x"], own.path["x"][0].x, packed.data):
+            assert tensor.device == accelerator.device
+            same(tensor, [2 * step + rank])
+
+    # accelerate cannot tell the padding of a stream that each rank reads.
+    assert gathered(accelerator, accelerator.prepare(DataLoader(Stream(5), 2))) == [
+        *range(5),
+        *range(3),
+    ]
+
+    class LateShuffle(IterableDataset):
+        def __iter__(self):
+            yield from range(20)
+            rest = list(range(20, 60))
+            while rest:
+                time.sleep(0.005 * rank)
+                yield rest.pop(random.randrange(len(rest)))
+
+    seen = []
+    random.seed(0)
+    for batch in accelerator.prepare(DataLoader(LateShuffle(), 2)):
+        random.random()
+        seen += accelerator.gather(batch).tolist()
+    assert sorted(seen) == list(range(60))
+
+    # accelerate reads one batch ahead, so batch n + 1 draws before step n does.
+    loader = accelerator.prepare(DataLoader(range(24), collate_fn=lambda _: random.random()))
+    random.seed(0)
+    draws = [random.random() for _ in range(24)]
+    random.seed(0)
+    pairs = [(batch, random.random()) for batch in loader]
+    assert pairs == list(zip([draws[0], *draws[1:22:2]], [*draws[2::2], draws[23]], strict=True))
 
 
 @on_ranks(backend=None)

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 import torch_xla
-import torch_xla.core.xla_model as xm
 from accelerate import DistributedType, PartialState
-from accelerate.data_loader import DataLoaderDispatcher, MpDeviceLoaderWrapper
+from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard, MpDeviceLoaderWrapper
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from torch_xla_ext._compat import accelerate as compat
+from torch_xla_ext.accelerate import batches
 from torch_xla_ext.accelerate.patching import Patch
 from torch_xla_ext.accelerate.prefetch import Prefetcher
 
@@ -73,18 +73,20 @@ def _iterate(original: _Original, self: Any) -> Iterator[Any]:
     def upload(batch: Any) -> Any:
         if isinstance(inner, DataLoaderDispatcher):  # It joins batches on the host first.
             return batch
-        return xm.send_cpu_data_to_device([batch], self.device, sharding)[0]
+        return batches.upload(batch, self.device, sharding)
 
     # Persistent workers have one iterator for all passes, which an unfinished one must let go of.
     if inner.persistent_workers and (unfinished := vars(self).get("_prefetcher")):
         unfinished.close()
-    prefetcher = self._prefetcher = Prefetcher(inner.base_dataloader, upload)
-    batches, started = iter(inner), False
+    # Each rank keeps a slice of such a stream, so all must see one order, whenever it shuffles.
+    sliced = isinstance(inner.dataset, IterableDatasetShard) and inner.num_workers == 0
+    prefetcher = self._prefetcher = Prefetcher(inner.base_dataloader, upload, threaded=not sliced)
+    steps, started = iter(inner), False
     try:
         while True:
             torch_xla.sync()
             with _replaced(inner, "base_dataloader", prefetcher):
-                batch = next(batches, _END)
+                batch = next(steps, _END)
             if batch is _END:
                 break
             if not started:  # Make `active_dataloader` the object that the script holds.
