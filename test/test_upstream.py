@@ -146,6 +146,7 @@ def test_accelerate_series(built, tmp_path):
         "test_broadcast_object_list": "UnpicklingError",
         "test_broadcast": "are not equal",
         "test_gather_for_metrics_drops_padding": r"gathered \d+ of 19 samples",
+        "test_second_pass_leaves_first_running": r"ended after \d+ of 60 steps",
         "test_accumulation_syncs_on_last_batch": "synced at steps",
     }
     check_series(built, "accelerate", tmp_path, 2, faults)

@@ -6,11 +6,13 @@ the training loop. gather_for_metrics kept the padding of the last batch,
 and gradient accumulation missed its last, shorter window.
 
 Record both values as each batch is read and publish them when it is
-yielded. The wrapper takes its loader's place in GradientState.
+yielded. The wrapper takes its loader's place in GradientState. Each pass
+owns its prefetch threads, so starting a second no longer ends the first.
 """
 
 # -- file src/accelerate/data_loader.py
 # -- before suppress
+import sys
 from collections import deque
 
 
@@ -43,16 +45,19 @@ def _prefetch(self):
             flags.append((self._loader.end_of_dataloader, self._loader.remainder))
             yield batch
 
-    # Stop the threads of an epoch that was left early.
-    if getattr(self, "_parallel_loader", None) is not None:
-        self._parallel_loader.close()
-    self._parallel_loader = xpl.ParallelLoader(read_ahead(), [self.device], **self._parallel_loader_kwargs)
+    # Each pass has threads of its own, so a second pass does not cut short one that is running.
+    parallel_loader = xpl.ParallelLoader(read_ahead(), [self.device], **self._parallel_loader_kwargs)
 
     gradient_state = GradientState()
     gradient_state._add_dataloader(self)
-    for batch in self._parallel_loader.per_device_loader(self.device):
-        self.end_of_dataloader, self.remainder = flags.popleft()
-        yield batch
+    try:
+        for batch in parallel_loader.per_device_loader(self.device):
+            self.end_of_dataloader, self.remainder = flags.popleft()
+            yield batch
+    finally:
+        # This joins the threads, which can no longer run once the interpreter is shutting down.
+        if not sys.is_finalizing():
+            parallel_loader.close()
     gradient_state._remove_dataloader(self)
 
 
@@ -71,6 +76,20 @@ def check_gather_for_metrics(accelerator, rank, world):
 
 def test_gather_for_metrics_drops_padding(self):
     on_all_processes(self.check_gather_for_metrics)
+
+
+@staticmethod
+def check_second_pass(accelerator, rank, world):
+    loader = accelerator.prepare(DataLoader(range(60 * world)))
+    steps = 0
+    for steps, _ in enumerate(loader, 1):
+        if steps == 2:
+            assert len(list(loader)) == 60
+    assert steps == 60, f"the first pass ended after {steps} of 60 steps"
+
+
+def test_second_pass_leaves_first_running(self):
+    on_all_processes(self.check_second_pass)
 
 
 @staticmethod
