@@ -50,8 +50,12 @@ def test_the_oldest_release():
 
 
 @pytest.mark.slow
-def test_the_oldest_release_with_trainer_and_notebooks():
-    with_oldest("test/test_trainer.py", f"{__file__}::test_notebook_launcher")
+def test_the_oldest_release_with_training_and_notebooks():
+    with_oldest(
+        "test/test_accelerate_training.py",
+        "test/test_trainer.py",
+        f"{__file__}::test_notebook_launcher",
+    )
 
 
 @pytest.mark.slow

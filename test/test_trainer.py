@@ -3,11 +3,15 @@
 import importlib
 import json
 import sys
+import time
 
 import pytest
 import torch
+import torch_xla.core.xla_model as xm
 import transformers
 from transformers import Trainer, TrainingArguments
+
+from torch_xla_ext import CollectiveError
 
 from harness import ROOT, own_output, python, run, run_ranks, shared_dir
 
@@ -172,6 +176,39 @@ def test_tied_weights_and_a_short_last_window(on_cpu):
     assert on_cpu["language_model"]["steps"] == 4
     for result in on_xla(language_model_training):
         close(result, on_cpu["language_model"])
+
+
+def test_saving_needs_one_rank_and_every_wait_has_a_deadline():
+    def check(rank, world):
+        importlib.import_module("torch_xla_ext.accelerate")
+        folder = shared_dir() / "out"
+        settings = arguments(folder, world, ddp_timeout=5)
+        with settings.main_process_first():
+            assert (shared_dir() / "first").exists() == (rank == 1)
+            time.sleep(0.2)
+            (shared_dir() / "first").touch()
+
+        model = classifier()
+        model.pre_classifier.weight = model.distilbert.transformer.layer[0].ffn.lin1.weight
+        before = list(model.parameters())
+        Trainer(model, settings)
+        assert [id(p) for p in model.parameters()] == [id(p) for p in before]
+        assert all(parameter.is_xla for parameter in before)
+
+        trainer = Trainer(classifier(), settings)
+        if rank == 0:
+            trainer.save_model()
+        trainer.accelerator.wait_for_everyone()
+        saved = type(trainer.model).from_pretrained(folder).state_dict()
+        torch.testing.assert_close(saved, classifier().state_dict(), rtol=0, atol=0)
+
+        assert xm.rendezvous("own", bytes([rank])) == [b"\0", b"\1"]
+        if rank == 1:
+            with pytest.raises(CollectiveError) as caught, settings.main_process_first():
+                pass
+            assert caught.value.culprits == [0]
+
+    run_ranks(check, backend=None)
 
 
 def test_an_unknown_trainer_is_refused():

@@ -22,10 +22,17 @@ def install() -> None:
     if not is_torch_xla_available():
         return
     _versions.require_supported_torch()
-    from torch_xla_ext.accelerate import loader, operations, state, trainer, training
-
-    patching.apply(
-        *state.PATCHES, *operations.PATCHES, *loader.PATCHES, *training.PATCHES, *trainer.PATCHES
+    from torch_xla_ext.accelerate import (
+        loader,
+        meetings,
+        operations,
+        optimizers,
+        state,
+        trainer,
+        training,
     )
+
+    parts = (state, operations, loader, optimizers, training, meetings, trainer)
+    patching.apply(*(patch for part in parts for patch in part.PATCHES))
     loader.forward_attributes()
     trainer.drop_group_warning()

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch_xla_ext._redirect import redirect
 
-SUPPORTED = {"accelerate": "1.10 to 1.16", "transformers": "5.27"}
+SUPPORTED = {"accelerate": "1.10 to 1.16", "transformers": "5.27", "torch_xla": "2.9"}
 
 
 @dataclasses.dataclass(frozen=True)

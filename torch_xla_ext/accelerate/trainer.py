@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import honor_type
 
-from torch_xla_ext.accelerate import patching
+from torch_xla_ext.accelerate import meetings, moving, patching
 from torch_xla_ext.accelerate.patching import Patch
 from torch_xla_ext.backend.registration import NAME
 
@@ -49,6 +49,11 @@ def _evaluation_loop(original: Callable[..., Any], self: Any, *args: Any, **kwar
     return original(self, *args, **kwargs)
 
 
+def _move_model(original: Callable[..., None], self: Any, model: Any, device: Any) -> None:
+    with moving.same_parameters(model):
+        original(self, model, device)
+
+
 @functools.cache
 def _patch_trainer() -> None:
     patching.apply(
@@ -57,7 +62,14 @@ def _patch_trainer() -> None:
             _evaluation_loop,
             "self dataloader",
             "gather_function gather_for_metrics",
-        )
+        ),
+        Patch(
+            "transformers.trainer:Trainer._move_model_to_device",
+            _move_model,
+            "self model device",
+            "to tie_weights",
+        ),
+        *meetings.TRAINER_PATCHES,
     )
 
 
