@@ -35,6 +35,14 @@ class CollectiveArgumentError(CollectiveError, ValueError):
     """This rank's arguments are wrong. Nothing was sent, and the group is still usable."""
 
 
+def ranks_by_text(rows: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
+    """Each distinct text, with the ranks that have it."""
+    found: dict[str, list[int]] = {}
+    for rank, text in rows:
+        found.setdefault(text, []).append(rank)
+    return found
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 2", "ranks 0, 1, 3" or "ranks 0-63, 65"."""
     runs: list[list[int]] = []

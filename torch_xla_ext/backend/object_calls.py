@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torch_xla_ext._compat import c10d, xla
-from torch_xla_ext._errors import CollectiveError, also_like, name_ranks
+from torch_xla_ext._errors import CollectiveError, also_like, name_ranks, ranks_by_text
 from torch_xla_ext.backend.arguments import ArgumentError
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.group import ProcessGroupXlax
@@ -73,13 +73,11 @@ def _collect(
             try:
                 payloads = move(Exchange(wire, engine.options.max_object_bytes))
             except SendError as error:
-                ranks_by_reason: dict[str, list[int]] = {}
-                for rank, reason in error.reasons.items():
-                    ranks_by_reason.setdefault(reason, []).append(engine.ranks[rank])
-                causes = [f"{name_ranks(ranks)} {why}" for why, ranks in ranks_by_reason.items()]
-                culprits = [engine.ranks[rank] for rank in error.reasons]
+                reasons = {engine.ranks[rank]: why for rank, why in error.reasons.items()}
+                sides = ranks_by_text(reasons.items())
+                causes = [f"{name_ranks(ranks)} {why}" for why, ranks in sides.items()]
                 message = f"{call} failed: {'; '.join(causes)}"
-                raise also_like(error.__cause__, message, culprits) from error.__cause__
+                raise also_like(error.__cause__, message, reasons) from error.__cause__
         return _load(engine, call, payloads)
 
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from torch_xla_ext._errors import name_ranks
+from torch_xla_ext._errors import name_ranks, ranks_by_text
 from torch_xla_ext.cli._check_install import CannotCheck, last_lines
 from torch_xla_ext.cli._check_journal import Event, Job, Name, Reader
 
@@ -100,12 +100,9 @@ class Supervisor:
         for event in self._events.pop(self._next, []):
             if event["kind"] in kinds and event["error"]:
                 first.setdefault(event["rank"], event["error"])
-        alike = collections.defaultdict(list)
-        for rank, error in sorted(first.items()):
-            alike[error].append(rank)
         quotes = [
             error if self._job.topology else f"{name_ranks(ranks)}: {error}"
-            for error, ranks in alike.items()
+            for error, ranks in ranks_by_text(sorted(first.items())).items()
         ]
         result = self.results[self._next]
         result.status = status

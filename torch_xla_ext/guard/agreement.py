@@ -6,7 +6,12 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch_xla_ext._errors import CollectiveError, CollectiveMismatchError, name_ranks
+from torch_xla_ext._errors import (
+    CollectiveError,
+    CollectiveMismatchError,
+    name_ranks,
+    ranks_by_text,
+)
 from torch_xla_ext.guard.calls import Call
 
 _BALLOT = struct.Struct("<16sqqIQ")
@@ -73,14 +78,10 @@ def is_void(statements: Sequence[Any]) -> bool:
 
 def table(rows: Sequence[tuple[int, str]]) -> str:
     """One line for each distinct text, with the ranks that have it."""
-    ranks_by_text = collections.defaultdict(list)
-    for rank, text in rows:
-        ranks_by_text[text].append(rank)
-    labels = [f"{name_ranks(ranks)}:" for ranks in ranks_by_text.values()]
+    sides = ranks_by_text(rows)
+    labels = [f"{name_ranks(ranks)}:" for ranks in sides.values()]
     width = max(map(len, labels))
-    return "\n".join(
-        f"  {label:{width}} {t}" for label, t in zip(labels, ranks_by_text, strict=True)
-    )
+    return "\n".join(f"  {label:{width}} {t}" for label, t in zip(labels, sides, strict=True))
 
 
 def explain(statements: Sequence[Any], ranks: Sequence[int], where: str) -> CollectiveError:
