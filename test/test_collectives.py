@@ -54,6 +54,45 @@ def test_every_call_and_shape_on_the_device(rank, world):
             catalog.verify(name, dtype=dtype, shape=shape)
 
 
+@on_ranks(3)
+def test_large_parts_and_wide_rows(rank, world):
+    """These take other forms, for a TPU's sake. The data is random bits, so NaNs are among it."""
+    for dtype in (torch.float32, torch.bfloat16, torch.uint8, torch.int64):
+        catalog.verify("scatter", dtype=dtype, shape=(513, 521))
+    catalog.verify("scatter", dtype=torch.float16, shape=(2, 256, 256))
+    edges = torch.tensor([0, -(2**31), 1, 0x7F800000, 0x7F800001, -1, 0x807FFFFF - 2**32, 1 << 23])
+    bits = edges.int().repeat(1 << 13)
+    out = torch.zeros(1 << 16).to("xla")
+    with torch_xla_ext.fused():
+        dist.scatter(out, [bits.view(torch.float32).to("xla")] * world if rank == 0 else None)
+    same(out.cpu().view(torch.int32), bits)
+
+    for op in ("MIN", "MAX"):
+        parts = torch.arange(world * 1.0).roll(rank)[:, None].repeat(1, 1 << 17).bfloat16()
+        parts[:, rank] = NAN
+        out = torch.zeros(1 << 17, dtype=torch.bfloat16).to("xla")
+        dist.reduce_scatter_tensor(out, parts.to("xla"), getattr(dist.ReduceOp, op))
+        same(out[: world + 2], [NAN] * world + [(world - 1) * (op == "MAX")] * 2)
+    for name in catalog.CALLS:
+        trial = next(catalog.trials(name, shape=(2, 130)))
+        trial.verify(catalog.CALLS[name](trial))
+    for name in ("broadcast", "all_reduce", "reduce_scatter"):
+        trial = next(catalog.trials(name, shape=(2, 130), dtype=torch.float64))
+        trial.verify(catalog.CALLS[name](trial))
+
+
+@on_ranks(2, env={"XLA_FLAGS": "--xla_dump_to={dir}/hlo{rank} --xla_dump_hlo_as_text"})
+def test_data_keeps_its_rows_only_if_all_ranks_have_the_same_shapes(rank, world):
+    """On a TPU, arrays of different shapes lie differently in memory."""
+    values = torch.arange(1024.0)
+    for shape, travels in [((4, 256), "[4,256]"), ([(4, 256), (8, 128)][rank], "[1024]")]:
+        x = (values + 1024 * rank).reshape(shape).to("xla")
+        dist.all_to_all_single(x, x)
+        same(x.cpu().flatten(), torch.cat([values.chunk(2)[rank] + n for n in (0, 1024)]))
+        dump = sorted((shared_dir() / f"hlo{rank}").glob("*before_optimizations.txt"))[-1]
+        assert re.search(r"u32(\S*)\{\S* all-to-all\(", dump.read_text())[1] == travels
+
+
 @on_ranks(2)
 def test_every_call_fused(rank, world):
     for dtype in (torch.float32, torch.float64, torch.bool):

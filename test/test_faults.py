@@ -296,3 +296,27 @@ def test_a_forked_worker_does_not_hide_its_parents_death(rank, world):
     if rank == 1:
         stop("killed" if os.fork() else "absent")
     fails(dist.barrier, [1])
+
+
+@on_ranks(2, timeout=600)
+def test_torchs_way_to_change_the_timeout(rank, world):
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
+    if rank == 0:
+        with pytest.raises(CollectiveError, match=r"timeout is 1 s.*rank 1 did not make"):
+            dist.barrier()
+
+
+@on_ranks(2)
+def test_a_gloo_side_group_refuses_xla_tensors(rank, world):
+    """torch would leave them unchanged without a word."""
+    gloo, x = dist.new_group(backend="gloo"), torch.ones(2).to("xla")
+    for call in [
+        lambda: dist.all_reduce(x, group=gloo),
+        lambda: dist.broadcast(x, 0, gloo),
+        lambda: dist.all_gather([x.clone(), x.clone()], x, gloo),
+        lambda: dist.recv(x, 1 - rank, gloo),
+    ]:
+        with pytest.raises(ValueError, match="expected CPU tensors, got XLA tensors"):
+            call()
+    dist.all_reduce(on_cpu := x.cpu(), group=gloo)
+    same(on_cpu, [2, 2])

@@ -100,6 +100,29 @@ def test_init_methods_and_recreating_the_group(launcher, first):
     run_ranks(start, world if launcher == "torchrun" else 1, backend=None)
 
 
+@on_ranks(1, backend=None)
+def test_a_scheduler_sets_rank_for_the_host_that_spawns(rank, world):
+    forget_torchrun()
+    os.environ.update(RANK="0", WORLD_SIZE="1")
+    xmp.spawn(generations, args=(2, [None]), start_method="fork")
+    assert all((shared_dir() / f"finished{r}").exists() for r in range(2))
+
+
+@on_ranks(4, backend=None)
+def test_a_subgroup_across_two_runtimes(rank, world):
+    runtime, replica = [(1, 0), (2, 1), (2, 0), (1, 1)][rank]
+    saved = dict(os.environ)
+    port = str(int(saved["MASTER_PORT"]) + runtime)  # On one host it only names the runtime.
+    os.environ.update(RANK=str(replica), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_PORT=port)
+    torch_xla._internal.pjrt.initialize_multiprocess(replica, 2)
+    os.environ.update(saved)
+    dist.init_process_group("xlax")
+    pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+    x = torch.tensor([10.0**rank]).to("xla")
+    dist.all_reduce(x, group=pair)
+    same(x, [[11], [1100]][rank // 2])
+
+
 def one_of_two_jobs(index, job):
     dist.init_process_group("xlax")
     (shared_dir() / f"up{job}-{index}").touch()

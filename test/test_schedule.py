@@ -2,6 +2,7 @@
 
 import io
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla_ext
 from torch_xla_ext import fused
 
-from harness import compiles, executions, on_ranks, same, shared_dir
+from harness import compiles, executions, on_ranks, python, run_ranks, same, shared_dir
 
 
 def xla(*values):
@@ -197,6 +198,35 @@ def test_one_rank_reads_inside_a_region(rank, world):
 
 
 @on_ranks(2)
+def test_nothing_but_a_waiting_peer_cuts_a_region(rank, world):
+    def late(x):
+        dist.all_reduce(x)
+        time.sleep(1.5 * rank)
+        dist.all_reduce(x)
+        return x
+
+    x, old, before = xla(rank + 2), xla(2, 4), executions()
+    with fused():
+        late(x)
+        with ThreadPoolExecutor() as logger:
+            assert logger.submit(lambda: old.mean().item()).result() == 3
+        assert executions() == before + 1
+    assert executions() == before + 2
+    same(torch_xla.compile(late, full_graph=True)(x), [40])
+
+
+def test_ranks_with_the_same_code_trace_the_same_graph():
+    def graph(rank, world):
+        x = xla(rank + 2)
+        with fused():
+            dist.broadcast(x, 0)
+            dist.all_reduce(x)
+            return torch_xla._XLAC._get_graph_hash([x + 3])
+
+    assert len(set(run_ranks(graph))) == 1
+
+
+@on_ranks(2)
 def test_only_one_rank_is_in_a_region(rank, world):
     x = xla(rank + 1)
     with fused() if rank else torch.no_grad():
@@ -213,6 +243,65 @@ def test_a_region_that_raises_still_launches(rank, world):
         raise KeyError
     if rank == 0:
         same(x, [2])
+
+
+@on_ranks(2)
+def test_a_rank_that_waits_elsewhere_launches_what_its_peer_reads(rank, world):
+    def message():
+        dist.recv_object_list([None], 0) if rank else dist.send_object_list([1], 1)
+
+    for wait in [
+        lambda: dist.all_reduce(torch.ones(1)),
+        lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(),
+        message,
+        dist.destroy_process_group,
+    ]:
+        x = funcol.all_reduce(xla(rank + 2), "sum", dist.group.WORLD) * 2
+        if rank == 0:
+            same(x, [10])
+        wait()
+
+
+@on_ranks(2)
+def test_a_functional_collective_keeps_its_turn_beside_dynamo_and_in_eager_mode(rank, world):
+    def total(x):
+        return funcol.all_reduce(x, "sum", dist.group.WORLD) * 2
+
+    compiled, big = torch.compile(total, backend="openxla"), xla(100 * rank + 100)
+    same(compiled(big), [600])
+    torch_xla.sync()
+    small = total(xla(rank + 2))
+    if rank == 0:
+        small.cpu()
+    same(torch.cat([compiled(big), small]), [600, 10])
+
+    torch_xla.experimental.eager_mode(True)
+    x = xla(rank + 2)
+    before = executions()  # Eager operators have a count of their own.
+    same(total(x), [10])
+    assert executions() == before + 1
+
+
+# A real PJRT client, whose threads torch_xla waits for with the GIL once 32 programs are in flight.
+IN_FLIGHT = """
+import torch, torch_xla
+from torch_xla_ext import hlo
+from torch_xla_ext.schedule import isolated, reads
+
+program = hlo.Convert(hlo.Array("f32", (800, 800)), "s32")
+y = x = torch.ones(800, 800).to("xla")
+isolated.run(program, [x])
+for _ in range(30):
+    y = (y @ x) / 800
+torch_xla.sync()
+*_, last = [reads.Read(isolated.run(program, [y])[0]) for _ in range(100)]
+assert last.wait(60)
+print(int(last.value.sum()))
+"""
+
+
+def test_many_programs_in_flight_do_not_deadlock():
+    assert python("-c", IN_FLIGHT, env={"PJRT_DEVICE": "CPU"}, deadline=90).stdout == "640000\n"
 
 
 @on_ranks(2)

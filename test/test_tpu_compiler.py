@@ -11,7 +11,7 @@ import torch_xla_ext
 from torch_xla_ext.cli import catalog
 from torch_xla_ext.hlo.builder import TYPES
 
-from harness import on_ranks, python, started
+from harness import ROOT, on_ranks, python, started
 
 CHECK = ("-m", "torch_xla_ext.cli", "check", "--json", "--topology")
 CALLS = ["broadcast", "scatter", "all_gather", "all_to_all", "all_reduce max", "reduce_scatter sum"]
@@ -20,9 +20,7 @@ CALLS = ["broadcast", "scatter", "all_gather", "all_to_all", "all_reduce max", "
 NAIVE = """
 from torch_xla_ext.hlo.lowering import Lowering
 
-Lowering.reduce = lambda self, x, op, scatter: self._collective(
-    "reduce-scatter", x, x.size // self._ranks, "add"
-)
+Lowering.reduce = lambda self, x, op, scatter: self._collective("reduce-scatter", x, "add")
 """
 
 
@@ -60,6 +58,15 @@ def test_a_plain_s64_reduce_scatter_is_refused(tmp_path):
     cases = {case["name"].split()[-1]: case for case in json.loads(done.stdout)["cases"]}
     assert (cases["s32"]["status"], cases["s64"]["status"]) == ("ok", "failed")
     assert "reduce-scatter" in cases["s64"]["detail"]
+
+
+def test_no_lowering_costs_a_tpu_more_than_the_stock_backend():
+    done = python(ROOT / "test/tpu_costs.py", "--json", "v5e:2x2")
+    rows = json.loads(done.stdout)
+    assert len(rows) > 20
+    for label, (ours, stock) in rows.items():
+        assert ours["received"] <= stock["received"] * 17 / 16, label
+        assert ours["temporary"] <= stock["temporary"], label
 
 
 def test_an_unknown_topology_is_explained():

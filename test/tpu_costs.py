@@ -1,6 +1,8 @@
 """Print what the TPU compiler makes of each lowering, beside the stock `xla` backend's."""
 
+import argparse
 import collections
+import json
 import os
 import re
 from unittest import mock
@@ -19,7 +21,9 @@ from torch_xla_ext.cli import tpu_compiler
 
 TOPOLOGIES = ["v5e:2x2", "v6e:16x16"]
 ELEMENTS = 1 << 20  # 4 MiB of float32 on the larger side of each call
+LARGE = 1 << 25  # Too much for the memory on the chip, where temporary arrays do not count.
 WIDTH = 512  # Tensors are matrices, for which the compiler has more to offer than for vectors.
+ODD_WIDTH = 501
 COLLECTIVE = re.compile(
     r"= (\(.*?\)|\S+) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)"
     r"(?:-start)?\("
@@ -27,7 +31,8 @@ COLLECTIVE = re.compile(
 
 
 def matrix(elements):
-    return (elements // WIDTH, WIDTH)
+    width = WIDTH if elements % ODD_WIDTH else ODD_WIDTH
+    return (elements // width, width)
 
 
 def amount(size):
@@ -47,15 +52,19 @@ def result_bytes(shape):
 
 
 def cost(compiler, module):
-    """The table's cells: the collectives that remain, and the temporary memory."""
+    """The collectives that remain, the bytes that a rank receives in them, and temporary memory."""
     executable = compiler.compile(module)
     text = executable.hlo_modules()[0].to_string()
-    found = collections.Counter(
-        f"{opcode} {amount(result_bytes(shape))}" for shape, opcode in COLLECTIVE.findall(text)
-    )
-    assert found, f"no collective found in:\n{text}"
-    listed = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in found.items())
-    return [listed, amount(executable.get_compiled_memory_stats().temp_size_in_bytes)]
+    ops = [(opcode, result_bytes(shape)) for shape, opcode in COLLECTIVE.findall(text)]
+    assert ops, f"no collective found in:\n{text}"
+    found = collections.Counter(f"{opcode} {amount(size)}" for opcode, size in ops)
+    share = 1 - 1 / compiler.replicas
+    on_a_ring = {"all-reduce": 2 * share, "reduce-scatter": compiler.replicas * share}
+    return {
+        "collectives": ", ".join(name if n == 1 else f"{n} x {name}" for name, n in found.items()),
+        "received": sum(size * on_a_ring.get(opcode, share) for opcode, size in ops),
+        "temporary": executable.get_compiled_memory_stats().temp_size_in_bytes,
+    }
 
 
 def stock(call, op, ranks, dtype, size):
@@ -63,7 +72,7 @@ def stock(call, op, ranks, dtype, size):
     group = ProcessGroupXla(None, 0, ranks, None)
 
     def tensor(elements=size):
-        dims = matrix(elements) if dtype == torch.float32 else elements
+        dims = matrix(elements) if dtype.is_floating_point else elements
         return torch.empty(dims, dtype=dtype).to("xla")
 
     def parts():
@@ -101,45 +110,81 @@ def stock(call, op, ranks, dtype, size):
         return torch_xla._XLAC._get_xla_tensors_hlo_proto(outputs)
 
 
-def rows(ranks):
+def rows(ranks, elements):
     """Each row's label, our program, and the arguments of `stock`."""
-    world, part = (tuple(range(ranks)),), ELEMENTS // ranks
-    whole, one, each = (matrix(ELEMENTS),), (matrix(part),), (matrix(part),) * ranks
-    for call, kind, op, inputs, outputs in [
+    world, part = (tuple(range(ranks)),), elements // ranks
+    whole, one, each = (matrix(elements),), (matrix(part),), (matrix(part),) * ranks
+    odd = ((part // WIDTH, ODD_WIDTH),)
+    for call, kind, op, inputs, outputs, *narrow in [
         ("all_reduce", "all_reduce", "sum", whole, whole),
         ("all_reduce", "all_reduce", "max", whole, whole),
+        ("all_reduce", "all_reduce", "max", whole, whole, "bf16"),
         ("broadcast", "broadcast", None, whole, whole),
         ("scatter", "scatter", None, each, one),
+        ("scatter", "scatter", None, each, one, "bf16"),
         ("all_gather", "all_gather", None, one, each),
         ("all_gather_into_tensor", "all_gather", None, one, whole),
         ("reduce_scatter", "reduce_scatter", "sum", each, one),
+        ("reduce_scatter", "reduce_scatter", "sum", odd * ranks, odd),
+        ("reduce_scatter", "reduce_scatter", "max", each, one),
         ("reduce_scatter_tensor", "reduce_scatter", "sum", whole, one),
         ("all_to_all_single", "all_to_all", None, whole, whole),
     ]:
-        size = ELEMENTS if kind in ("all_reduce", "broadcast") else part
+        size = elements if kind in ("all_reduce", "broadcast") else part
+        size = torch.Size(*odd).numel() if outputs is odd else size
+        type, dtype = ("bf16", torch.bfloat16) if narrow else ("f32", torch.float32)
+        notes = [op and op.upper(), narrow and "bfloat16", outputs is odd and f"{ODD_WIDTH} wide"]
         yield (
-            f"{call}, {op.upper()}" if op else call,
-            hlo.Collective(kind, "f32", inputs, outputs, world, op),
-            (call, op or "sum", ranks, torch.float32, size),
+            ", ".join(filter(None, [call, *notes])),
+            hlo.Collective(kind, type, inputs, outputs, world, op, shaped=True),
+            (call, op or "sum", ranks, dtype, size),
         )
     peers = {"all_gather": "all_gather_into_tensor", "scatter": "reduce_scatter_tensor"}
     for name, _, program in tpu_compiler.lowerings(ranks):
-        if name.startswith("objects"):
+        if name.startswith("objects") and elements == ELEMENTS:
             size = min(program.inputs[0][0], program.outputs[0][0])
             call = peers.get(program.kind, program.kind)
             yield name, program, (call, "sum", ranks, torch.uint8, size)
 
 
+def costs(compiler, elements):
+    """Ours and the stock backend's, for each row."""
+    return {
+        label: [cost(compiler, program.module()), cost(compiler, stock(*peer))]
+        for label, program, peer in rows(compiler.replicas, elements)
+    }
+
+
+def print_table(title, header, lines):
+    print(f"### {title}\n")
+    rule = ["---" if "collectives" in name or name == "Call" else "--:" for name in header]
+    for cells in [header, rule, *lines]:
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", metavar="TOPOLOGY", help="print one topology's costs as JSON")
+    if topology := parser.parse_args().json:
+        print(json.dumps(costs(tpu_compiler.TpuCompiler(topology), ELEMENTS)))
+        return
     for topology in TOPOLOGIES:
         compiler = tpu_compiler.TpuCompiler(topology)
-        print(f"### {compiler.replicas} chips (`{topology}`)\n")
-        print("| Call | xlax: collectives | Temporary | Stock: collectives | Temporary |")
-        print("|---|---|--:|---|--:|")
-        for label, program, peer in rows(compiler.replicas):
-            cells = [label, *cost(compiler, program.module()), *cost(compiler, stock(*peer))]
-            print(f"| {' | '.join(cells)} |", flush=True)
-        print()
+        print_table(
+            f"{compiler.replicas} chips (`{topology}`)",
+            ["Call", "xlax: collectives", "Temporary", "Stock: collectives", "Temporary"],
+            [
+                [label, *(x for c in pair for x in (c["collectives"], amount(c["temporary"])))]
+                for label, pair in costs(compiler, ELEMENTS).items()
+            ],
+        )
+    small, large = (costs(tpu_compiler.TpuCompiler(name), LARGE) for name in TOPOLOGIES)
+    print_table(
+        f"Temporary memory for {amount(4 * LARGE)}",
+        ["Call", "xlax, 4 chips", "Stock, 4 chips", "xlax, 256 chips", "Stock, 256 chips"],
+        [[name, *(amount(c["temporary"]) for c in small[name] + large[name])] for name in small],
+    )
 
 
 if __name__ == "__main__":

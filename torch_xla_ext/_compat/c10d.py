@@ -13,6 +13,8 @@ from torch.distributed import distributed_c10d as _c10d
 
 new_group = _c10d.new_group  # torch_xla replaces `dist.new_group`.
 group_rank = _c10d._canonicalize_group_rank
+set_group_timeout = _c10d._set_pg_timeout
+FUNCTIONAL_COLLECTIVES = "_c10d_functional"  # A namespace of operators.
 
 # Writes in this context leave autograd and version counters alone, as NCCL's do.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -131,6 +133,15 @@ def override_xla_kernel(operator: str, kernel: Callable[..., Any]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
         _libraries[-1].impl(name, call, "XLA", with_keyset=True, allow_override=True)
+
+
+def intercept_xla_writes(kernel: Callable[[str], Any]) -> None:
+    """Call `kernel(name)` in place of each operator through which a C++ backend fills tensors."""
+    _libraries.append(torch.library.Library("c10d", "IMPL"))
+    for operator in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = operator.partition("::")
+        if namespace == "c10d" and name.endswith("_") and "barrier" not in name:
+            _libraries[-1].impl(name, lambda *_, name=name, **__: kernel(name.strip("_")), "XLA")
 
 
 def before_cpu_fallback(callback: Callable[[Any], None]) -> None:

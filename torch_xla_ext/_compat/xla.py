@@ -1,7 +1,6 @@
 """Thin aliases for private names of torch_xla 2.9."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,8 +19,9 @@ runtime_started: Callable[[], bool] = _C._xla_runtime_is_initialized
 computation_from_proto = _C._xla_op_computation_from_module_proto
 graph_hash: Callable[[list[torch.Tensor]], bytes] = _C._get_graph_hash
 run_compiled: Callable[[bytes, list[torch.Tensor]], list[torch.Tensor]] = _C._run_cached_graph
-# Calls back on one of the runtime's threads, whether the tensor's program succeeded or not.
-on_ready: Callable[[torch.Tensor, Callable[[], None]], None] = _C._on_ready_callback
+# For tensors that are not pending. It waits without the GIL, and `before_reads` does not see it.
+download_launched: Callable[[list[torch.Tensor]], list[torch.Tensor]] = _C._xla_get_cpu_tensors
+may_execute: Callable[[], bool] = _C._get_allow_execution  # False in a `full_graph` step.
 four_argument_new_group = xla_backend.new_xla_process_group
 
 
@@ -99,6 +99,11 @@ def is_pending(tensor: torch.Tensor) -> bool:
     return bool(_C._check_tensor_need_materialization([tensor])[0])
 
 
+def depends_on_call(tensors: Sequence[torch.Tensor], prefix: str) -> bool:
+    """Whether the graph of these pending tensors has a `call` whose name starts like this."""
+    return f"xla::{prefix}" in _C._get_xla_tensors_text(tensors)
+
+
 def launch_live_tensors() -> None:
     """Launch the pending graph, without `sync()`'s step closures and new random seed."""
     device = _C._xla_get_default_device()
@@ -124,7 +129,7 @@ def dynamo_is_tracing() -> bool:
 
 
 def before_reads(callback: Callable[[Sequence[torch.Tensor]], None]) -> None:
-    """Call back with the tensors before anything launches just the part of the graph they need."""
+    """Call back with the tensors before a read launches just the part of the graph they need."""
 
     def as_tensor(value: Any) -> torch.Tensor:
         """The dispatcher hands a kernel in Python a number in place of a wrapped scalar."""
@@ -152,15 +157,30 @@ def before_reads(callback: Callable[[Sequence[torch.Tensor]], None]) -> None:
                 return target.copy_(to_copy(previous, source, device=target.device))
         return previous(target, as_tensor(source), *args)
 
-    def launching(launch: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_cpu_tensors(tensors: Any) -> Any:
         callback(tensors)
-        return launch(tensors, *args, **kwargs)
+        return download_launched(tensors)
 
     c10d.override_xla_kernel("aten::_to_copy", to_copy)
     c10d.override_xla_kernel("aten::copy_", copy)
     c10d.before_cpu_fallback(callback)  # `item()` and `bool()` are among those.
-    for name in ("_xla_sync_multi", "_xla_get_cpu_tensors"):  # `xm.save` and `torch.compile`
-        setattr(_C, name, functools.partial(launching, getattr(_C, name)))
+    _C._xla_get_cpu_tensors = get_cpu_tensors
+
+
+def before_partial_launches(callback: Callable[[], None]) -> None:
+    """Call back before `xm.save` or `torch.compile` launches a program ahead of the graph."""
+    sync_multi = _C._xla_sync_multi
+
+    def sync(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_pending, tensors)):
+            callback()
+        return sync_multi(tensors, *args, **kwargs)
+
+    def replay(*args: Any) -> Any:
+        callback()
+        return run_compiled(*args)
+
+    _C._xla_sync_multi, _C._run_cached_graph = sync, replay
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import c10d, xla
+from torch_xla_ext.schedule import graph
 from torch_xla_ext.transport.transfer import Transfer
 
 Tensors = Sequence[torch.Tensor]
@@ -56,6 +58,18 @@ def real(tensors: Tensors, *more: Tensors, sparse: bool = False) -> list[list[to
     if first.is_complex():
         return [[torch.view_as_real(tensor) for tensor in part] for part in lists]
     return [list(part) for part in lists]
+
+
+def refuse_sharded(tensors: Tensors) -> None:
+    if not xr.is_spmd():
+        return
+    tensors = [getattr(tensor, "global_tensor", tensor) for tensor in tensors]  # XLAShardedTensor
+    graph.flush(tensors)  # A result's sharding is known only once it is compiled.
+    if any(map(xla.is_sharded, tensors)):
+        raise ArgumentError(
+            "expected a tensor that this process holds whole, got one that SPMD has sharded over "
+            "the devices. Its value is already global, so compute on it directly, or pass .cpu()"
+        )
 
 
 def _sizes(tensors: Tensors) -> tuple[int, ...]:

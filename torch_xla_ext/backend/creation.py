@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_xla_ext import _roll_call
+from torch_xla_ext._compat import xla
 from torch_xla_ext._errors import CollectiveError, name_ranks
 from torch_xla_ext._options import Options
 from torch_xla_ext.backend import rendezvous, shims
@@ -17,6 +18,10 @@ from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.group import ProcessGroupXlax
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.guard.stall import StallMonitor
+from torch_xla_ext.schedule import graph, reads
+
+# How long a running collective gets to finish when the process exits on an exception.
+_GRACE_SECONDS = 2.0
 
 # The open engines. The first one of several ranks also has the process's stall monitor.
 _engines: dict[Engine, StallMonitor | None] = {}
@@ -32,7 +37,11 @@ def _leave(engine: Engine, *, finish: bool = True) -> None:
         _failures.extend(filter(None, (each.guard.verdict for each in _engines)))
     if _failures and not engine.guard.failed:
         engine.guard.peers.say_farewell(_failures[0])
-    engine.close(finish=finish)
+    try:
+        if finish and not _failures:  # A peer may be reading the result of a traced collective.
+            graph.flush_for_peer()
+    finally:
+        engine.close(finish=finish)
 
 
 def _close(engine: Engine) -> None:
@@ -49,12 +58,16 @@ def _close(engine: Engine) -> None:
 def _at_exit(pid: int) -> None:
     if os.getpid() != pid:
         return
+    crashed = hasattr(sys, "last_value")
     for engine, monitor in _engines.items():
-        _leave(engine, finish=not hasattr(sys, "last_value"))
+        _leave(engine, finish=not crashed)
         if monitor:
             _lingering.append(monitor)
     for monitor in _lingering:
         monitor.exiting()
+    if crashed and not reads.all_end(_GRACE_SECONDS):
+        xla.abort_collectives("the process is exiting")
+    reads.all_end()
 
 
 @functools.cache

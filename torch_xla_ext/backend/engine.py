@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
@@ -18,14 +17,14 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext._errors import CollectiveArgumentError, CollectiveError, name_ranks
 from torch_xla_ext._futures import arrives, in_background
 from torch_xla_ext._options import Options
-from torch_xla_ext.backend.arguments import ArgumentError, Arguments, Planner
+from torch_xla_ext.backend.arguments import ArgumentError, Arguments, Planner, refuse_sharded
 from torch_xla_ext.backend.lane import Lane
 from torch_xla_ext.backend.work import Work
 from torch_xla_ext.guard import agreement
 from torch_xla_ext.guard.agreement import Terms
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.guard import Guard
-from torch_xla_ext.schedule import graph, regions
+from torch_xla_ext.schedule import graph, reads, regions
 from torch_xla_ext.transport import gloo, routing
 from torch_xla_ext.transport.device import Device
 from torch_xla_ext.transport.host import Host
@@ -59,7 +58,8 @@ class Engine:
         self.rank, self.ranks, self.options = rank, ranks, options
         self.arguments = Arguments(rank, ranks)
         address = _roll_call.choose_address(store, rank, size)
-        self.guard = Guard(store, label, rank, ranks, address, timeout)
+        # A peer may be reading a traced result, which waits for this rank to launch its graph.
+        self.guard = Guard(store, label, rank, ranks, address, timeout, graph.flush_for_peer)
         seats = _roll_call.exchange(store, "seat", rank, size, routing.own_seat())
         self.gloo = gloo.connect(dist.PrefixStore("gloo", store), rank, size, address, timeout)
         self.host, self.messages = Host(self.gloo), Messages(self.gloo)
@@ -85,7 +85,11 @@ class Engine:
     def _choose_route(self) -> Route | None:
         if self.seats is None:
             return None
-        return routing.choose(self.seats, self._world, self.options.subgroups_on_device)
+        job = dist.get_world_size() if dist.is_initialized() else len(self.ranks)
+        route = routing.choose(self.seats, self._world, job, self.options.subgroups_on_device)
+        if route.on_device:
+            reads.start()  # Now, since Python 3.12 starts no thread at exit.
+        return route
 
     def device_route(self, call: Call) -> Route:
         """The route of XLA data. Ranks whose runtime started after the group find it out now."""
@@ -142,10 +146,9 @@ class Engine:
         splits = (transfer.send, transfer.receive) if transfer.kind == "all_to_all" else None
         if not (self.options.checks or splits):
             return flags
-        terms = Terms(transfer.narrowest, transfer.width, flags)
-        # A peer may be reading a traced result, which waits for this rank to launch its graph.
-        idle = graph.flush_collectives if transfer.on_xla else None
-        transfer.narrowest, transfer.width, flags = self.guard.agree(call, terms, splits, idle=idle)
+        terms = Terms(transfer.narrowest, transfer.width, flags, transfer.form)
+        transfer.narrowest, transfer.width, flags, form = self.guard.agree(call, terms, splits)
+        transfer.alike = form != 0
         return flags
 
     def land(
@@ -188,7 +191,7 @@ class Engine:
         ready = functools.partial(arrives, future)
 
         def complete(timeout: float | None) -> None:
-            if timeout:
+            if timeout or graph.has_collectives():  # Only this thread can launch those.
                 self.guard.wait(call, ready, timeout=timeout, notice_departures=False)
             future.result()
 
@@ -249,11 +252,12 @@ class Engine:
                 return Work(result)
             if fusing:
                 graph.flush(transfer.sources)
-            flight = Device(route).start(transfer)
+            scalar = Device(route).start(transfer)
         if background:
-            return Work(result, flight.wait, functools.partial(self.land, call, flight, True))
+            read = reads.Read(scalar)
+            return Work(result, read.wait, functools.partial(self.land, call, read, True))
         if self.options.checks:
-            self.land(call, flight, on_device=True)
+            self.land(call, reads.Read(scalar), on_device=True)
         return Work(result)
 
     def traced(self, name: str, plan: Planner) -> None:
@@ -270,11 +274,9 @@ class Engine:
                 self.device_route(call)
                 self.agree(call, transfer)
         route = self.device_route(call)
-        if route.on_device:
+        if route.on_device and not xla.is_eager():  # Eager mode would launch each output by itself.
             self.guard.begin(call, collective=False)
             self.trace_route(call, route, ", fused")
-            # torch.compile drops the token, so only a used result keeps the root in a broadcast.
-            transfer.keep = True
             if transfer.width:
                 Device(route).trace(transfer)
         elif xla.dynamo_is_tracing():
@@ -307,15 +309,3 @@ class Engine:
             self.guard.agree(call, timeout=timeout)
 
         return self.in_order(call, meet, [], background, first=drain if flush else None)
-
-
-def refuse_sharded(tensors: Sequence[torch.Tensor]) -> None:
-    if not xr.is_spmd():
-        return
-    tensors = [getattr(tensor, "global_tensor", tensor) for tensor in tensors]  # XLAShardedTensor
-    graph.flush(tensors)  # A result's sharding is known only once it is compiled.
-    if any(map(xla.is_sharded, tensors)):
-        raise ArgumentError(
-            "expected a tensor that this process holds whole, got one that SPMD has sharded over "
-            "the devices. Its value is already global, so compute on it directly, or pass .cpu()"
-        )

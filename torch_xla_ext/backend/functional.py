@@ -87,4 +87,5 @@ def install() -> None:
         "all_to_all_single": _all_to_all,
     }
     for name, lower in lowerings.items():
-        c10d.override_xla_kernel(f"_c10d_functional::{name}", functools.partial(_kernel, lower))
+        operator = f"{c10d.FUNCTIONAL_COLLECTIVES}::{name}"
+        c10d.override_xla_kernel(operator, functools.partial(_kernel, lower))

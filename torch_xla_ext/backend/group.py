@@ -85,7 +85,9 @@ class ProcessGroupXlax(dist.ProcessGroup):
         if threading.current_thread() is self._owner or c10d.backward_pass() is not None:
             return self.engine
         with self._side_lock:
-            self._side = self._side or self._connect()
+            if self._side is None:
+                self._side = self._connect()
+                self._side.guard.timeout = self.engine.guard.timeout
             return self._side
 
     def getBackendName(self) -> str:
@@ -101,7 +103,8 @@ class ProcessGroupXlax(dist.ProcessGroup):
         self.shutdown()
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self.engine.guard.timeout = timeout.total_seconds()
+        for engine in filter(None, (self._side, self.engine)):
+            engine.guard.timeout = timeout.total_seconds()
 
     def _run(self, name: str, plan: Planner, result: Any, opts: Any) -> Work:
         return self._noted(
@@ -225,14 +228,15 @@ class ProcessGroupXlax(dist.ProcessGroup):
         )
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
-        engine = self.engine_for_thread()
-        background, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout)
-        return engine.barrier(background, _seconds(timeout), flush=engine is self.engine)
+        return self._barrier(getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout))
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every barrier names all the ranks that miss it."""
+        self._barrier(False, timeout)
+
+    def _barrier(self, background: bool, timeout: datetime.timedelta | None) -> Work:
         engine = self.engine_for_thread()
-        engine.barrier(False, _seconds(timeout), flush=engine is self.engine)
+        return engine.barrier(background, _seconds(timeout), flush=engine is self.engine)
 
     def send(self, tensors: Any, peer: int, tag: int = 0) -> Work:
         return self._noted(point_to_point.send(self.engine, tensors, peer, tag))

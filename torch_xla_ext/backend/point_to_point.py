@@ -10,8 +10,8 @@ import torch
 from torch_xla_ext._compat import xla
 from torch_xla_ext._errors import CollectiveArgumentError, CollectiveMismatchError
 from torch_xla_ext._futures import arrives
-from torch_xla_ext.backend.arguments import ArgumentError, describe, real
-from torch_xla_ext.backend.engine import Engine, refuse_sharded
+from torch_xla_ext.backend.arguments import ArgumentError, describe, real, refuse_sharded
+from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.work import Work
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.schedule import graph

@@ -66,7 +66,7 @@ def _store_through_device(rank: int, size: int, timeout: datetime.timedelta) -> 
     else:
         everyone = tuple(range(size))
         device = Device(Route("start-up", everyone, (everyone,)))
-        row = device.exchange_bytes("broadcast", row, (_ADDRESS_BYTES,), 0).cpu()
+        row = device.exchange_bytes("broadcast", row, (_ADDRESS_BYTES,), 0)[0].cpu()
     host, port = json.loads(row.numpy().tobytes().rstrip(b"\0"))
     return store or dist.TCPStore(host, port, timeout=timeout)
 
@@ -78,6 +78,15 @@ def _from_environment(rank: int, size: int, timeout: datetime.timedelta) -> dist
     if key not in _stores:
         _stores[key] = _net.master_store(rank, timeout, one_host=_net.launched_on_one_host(size))
     return _stores[key]
+
+
+def _has_own_rank() -> bool:
+    """Whether RANK is this process's. Some schedulers set it for each host that then spawns."""
+    if "RANK" not in os.environ:
+        return False
+    if dist.is_torchelastic_launched() or not xla.is_replica() or xr.local_process_count() == 1:
+        return True
+    return os.environ.get("WORLD_SIZE") != str(xr.process_count() // xr.local_process_count())
 
 
 def _setting(name: str, given: int) -> int:
@@ -101,13 +110,14 @@ def rendezvous(
     if url not in ("env://", "xla://"):
         return next(original(url, rank, size, timeout=timeout))
 
-    if "RANK" in os.environ and url == "xla://":
+    has_own_rank = _has_own_rank()
+    if has_own_rank and url == "xla://":
         launched = _setting("RANK", -1), _setting("WORLD_SIZE", -1)
         store = _from_environment(*launched, timeout)
         start_runtime()
         return store, *(_identity() if xla.runtime_started() else launched)
 
-    if "RANK" in os.environ or (url == "env://" and rank != -1):
+    if has_own_rank or (url == "env://" and rank != -1):
         rank, size = _setting("RANK", rank), _setting("WORLD_SIZE", size)
         if not 0 <= rank < size:
             raise ValueError(f"The rank must be from 0 to {size - 1}, but is {rank}.")

@@ -1,10 +1,13 @@
-"""Changes the few functions of torch that a ProcessGroup cannot reach, for xlax groups only."""
+"""Changes the few functions of torch that a ProcessGroup cannot reach, for xlax groups.
+
+Other groups act as before, but for one call that would give a wrong result in silence.
+"""
 
 import datetime
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 import torch_xla.runtime as xr
@@ -39,6 +42,18 @@ def _monitored_barrier(group: ProcessGroupXlax, timeout: Any, wait_all_ranks: bo
     group.monitored_barrier(timeout, wait_all_ranks)
 
 
+def _set_timeout(timeout: datetime.timedelta, group: ProcessGroupXlax) -> None:
+    group.set_timeout(timeout)
+
+
+def _refuse_xla_tensors(call: str) -> NoReturn:
+    """A C++ backend is handed CPU copies of XLA tensors, and its results would be dropped."""
+    raise ValueError(
+        f"{call} expected CPU tensors, got XLA tensors, which this group's backend would leave "
+        'unchanged. Use a group of the "xlax" backend, or pass .cpu() and copy the result back.'
+    )
+
+
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """torch_xla's version drops three arguments, so leave it only the groups of its own backend."""
     backend = (args[2] if len(args) > 2 else kwargs.get("backend")) or dist.get_backend()
@@ -66,6 +81,8 @@ def install() -> None:
     ):
         _for_xlax_groups(getattr(dist, name), getattr(object_calls, name))
     _for_xlax_groups(dist.monitored_barrier, _monitored_barrier)
+    _for_xlax_groups(c10d.set_group_timeout, _set_timeout)
+    c10d.intercept_xla_writes(_refuse_xla_tensors)
     redirect(xla.four_argument_new_group, _new_group)
     redirect(DeviceMesh.__init__, _init_mesh)
     c10d.let_zero_load_xla_state()

@@ -5,10 +5,9 @@ import abc
 import numpy as np
 import torch
 
-from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.guard.calls import Call
-from torch_xla_ext.schedule.isolated import Completion
+from torch_xla_ext.schedule.reads import Read
 from torch_xla_ext.transport.device import Device
 from torch_xla_ext.transport.routing import Route
 from torch_xla_ext.transport.transfer import Transfer
@@ -38,19 +37,6 @@ class _Wire(abc.ABC):
         return self._move("scatter", rows.reshape(-1), rows.shape[1], root, True)
 
 
-class _Read(Completion):
-    """A launched program, whose one output is read when it ends."""
-
-    def __init__(self, output: torch.Tensor, keep: bool) -> None:
-        super().__init__(output)
-        self._output, self._keep = output, keep
-        self.value = _NOTHING
-
-    def finish(self) -> None:
-        if self._keep:
-            self.value = xla.download([self._output])[0].numpy()
-
-
 class DeviceWire(_Wire):
     def __init__(self, engine: Engine, call: Call, route: Route) -> None:
         super().__init__(engine, call)
@@ -59,11 +45,10 @@ class DeviceWire(_Wire):
     def _move(
         self, kind: str, data: np.ndarray, size: int, root: int | None, keep: bool
     ) -> np.ndarray:
-        flight = _Read(
-            self._device.exchange_bytes(kind, torch.from_numpy(data), (size,), root), keep
-        )
-        self._engine.land(self._call, flight, on_device=True)
-        return flight.value
+        result, scalar = self._device.exchange_bytes(kind, torch.from_numpy(data), (size,), root)
+        read = Read(result if keep else scalar)
+        self._engine.land(self._call, read, on_device=True)
+        return read.value.numpy() if keep else _NOTHING
 
 
 class HostWire(_Wire):

@@ -51,6 +51,17 @@ def _fused(names: Sequence[str]) -> None:
         trial.verify(outcome)
 
 
+def _fused_in_graphs_that_differ() -> None:
+    """Each rank compiles another program, which only the hardware can show to be safe."""
+    trial = catalog.Trial(shape=(256, 256), op="SUM")
+    x = trial.put(trial.data(trial.rank))
+    with fused():
+        for _ in range(trial.rank % 4):
+            x = x.t().clamp(-8, 8).t()
+        dist.all_reduce(x)
+    trial.verify([(x, trial.reduced())])
+
+
 def _objects(call: str, size: int, group: Any = None) -> None:
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
     index, root = dist.get_rank(group), ranks[-1]
@@ -111,6 +122,7 @@ def _world(size: int) -> Iterator[Case]:
         yield Case(Name("fused", "each call", call), functools.partial(_fused, [call]))
     everything = functools.partial(_fused, list(catalog.CALLS))
     yield Case(Name("fused", "all calls in one graph"), everything)
+    yield Case(Name("fused", "graphs that differ"), _fused_in_graphs_that_differ)
 
 
 def _groups(size: int, timeout: datetime.timedelta) -> Iterator[Case]:

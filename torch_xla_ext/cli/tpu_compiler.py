@@ -1,5 +1,6 @@
 """The real TPU compiler, for any topology, on a machine with no TPU."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -14,13 +15,12 @@ _MOVES = {"broadcast": (0, 0), "scatter": (1, 0), "all_gather": (0, 1), "all_to_
 _REDUCTIONS = {"all_reduce": (0, 0), "reduce_scatter": (1, 0)}
 
 
-def collective(
-    kind: str, type: str, size: int, groups: Any, op: str | None = None, chained: bool = False
+def _collective(
+    kind: str, type: str, slot: tuple[int, ...], groups: Any, op: str | None, **form: bool
 ) -> hlo.Collective:
-    """The program in which each slot has `size` elements."""
-    ranks = len(groups[0])
-    sides = [((ranks, size) if per_rank else (size,),) for per_rank in (_MOVES | _REDUCTIONS)[kind]]
-    return hlo.Collective(kind, type, sides[0], sides[1], groups, op, chained)
+    whole = (len(groups[0]) * slot[0], *slot[1:])
+    sides = [(whole if per_rank else slot,) for per_rank in (_MOVES | _REDUCTIONS)[kind]]
+    return hlo.Collective(kind, type, sides[0], sides[1], groups, op, **form)
 
 
 def _operators(type: str) -> list[str]:
@@ -32,17 +32,26 @@ def lowerings(replicas: int) -> Iterator[tuple[str, str, hlo.Program]]:
     """Every form of program that xlax launches, with a name and an element type."""
     world = (tuple(range(replicas)),)
     strided = tuple(tuple(range(first, replicas, 2))[::-1] for first in range(2))
+    ring = math.gcd(replicas, 4)  # Large parts have forms of their own in small groups.
+    rings = tuple(tuple(range(first, first + ring)) for first in range(0, replicas, ring))
     for type in TYPES:
         for kind in _MOVES | _REDUCTIONS:
             plain = "sum" if kind in _REDUCTIONS else None
             for op in _operators(type) if plain else [plain]:
-                yield f"{kind} {op or ''}".strip(), type, collective(kind, type, 6, world, op)
+                yield f"{kind} {op or ''}".strip(), type, _collective(kind, type, (6,), world, op)
             # The token and the groups are the same code for every operator.
             groups = strided if replicas % 2 == 0 and replicas > 2 else world
-            yield f"{kind}, fused subgroup", type, collective(kind, type, 6, groups, plain, True)
+            program = _collective(kind, type, (6,), groups, plain, chained=True)
+            yield f"{kind}, fused subgroup", type, program
+            program = _collective(kind, type, (3, 130), world, plain, shaped=True)
+            yield f"{kind}, wide rows", type, program
+        bulk = (2048 * 8 // TYPES[type][1] + 1, 128)
+        yield "scatter, large", type, _collective("scatter", type, bulk, rings, None, shaped=True)
         if "f" in type:  # Floats that fill whole rows go as a matrix.
-            program = collective("reduce_scatter", type, 1024, world, "sum", chained=True)
+            program = _collective("reduce_scatter", type, (1024,), world, "sum", chained=True)
             yield "reduce_scatter, whole rows", type, program
+            program = _collective("reduce_scatter", type, bulk, rings, "max", shaped=True)
+            yield "reduce_scatter max, large", type, program
         yield "padding", type, hlo.Regroup(type, ((2, 3),), ((12,),), (2, 0, 4), (4, 4, 4))
         yield (
             "unpadding",
@@ -53,8 +62,7 @@ def lowerings(replicas: int) -> Iterator[tuple[str, str, hlo.Program]]:
     for size in plan.BUCKETS:
         for kind in ("all_gather", "broadcast", "scatter"):
             if kind == "broadcast" or plan.pieces(size, replicas) == [size]:
-                sides = [((replicas * size if n else size,),) for n in _MOVES[kind]]
-                program = hlo.Collective(kind, "u8", sides[0], sides[1], world)
+                program = _collective(kind, "u8", (size,), world, None)
                 yield f"objects, {kind} of {size >> 10} KiB", "u8", program
 
 

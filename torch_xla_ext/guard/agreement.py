@@ -14,7 +14,7 @@ from torch_xla_ext._errors import (
 )
 from torch_xla_ext.guard.calls import Call
 
-_BALLOT = struct.Struct("<16sqqIQ")
+_BALLOT = struct.Struct("<16sqqIqQ")
 _DISSENT = bytes(16)
 
 # Flags in `Terms`.
@@ -28,6 +28,7 @@ class Terms(NamedTuple):
     narrowest: int = 0  # The least of all ranks'.
     width: int = 0  # The greatest of all ranks'.
     flags: int = 0  # Those of any rank.
+    form: int = 0  # A hash of the tensors' shapes. It stays only if all ranks have the same.
 
 
 # In an all_to_all, how many elements this rank sends to each rank and expects from each.
@@ -43,19 +44,20 @@ def ballot(call: Call, terms: Terms, rank: int, splits: Splits | None) -> bytes:
     return _BALLOT.pack(digest, *terms, balance % 2**64)
 
 
-REFUSAL = _BALLOT.pack(_DISSENT, 0, 0, 0, 0)
+REFUSAL = _BALLOT.pack(_DISSENT, 0, 0, 0, 0, 0)
 
 
 def merge(left: bytes, right: bytes) -> bytes:
     a, b = _BALLOT.unpack(left), _BALLOT.unpack(right)
     digest = a[0] if a[0] == b[0] else _DISSENT
-    return _BALLOT.pack(digest, min(a[1], b[1]), max(a[2], b[2]), a[3] | b[3], a[4] ^ b[4])
+    terms = min(a[1], b[1]), max(a[2], b[2]), a[3] | b[3], a[4] if a[4] == b[4] else 0
+    return _BALLOT.pack(digest, *terms, a[5] ^ b[5])
 
 
 def outcome(merged: bytes) -> Terms | None:
     """None if the ranks disagree."""
-    digest, narrowest, width, flags, balance = _BALLOT.unpack(merged)
-    return None if digest == _DISSENT or balance else Terms(narrowest, width, flags)
+    digest, *terms, balance = _BALLOT.unpack(merged)
+    return None if digest == _DISSENT or balance else Terms(*terms)
 
 
 def statement(call: Call, splits: Splits | None = None, refusal: str | None = None) -> Any:

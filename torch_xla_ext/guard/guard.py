@@ -17,7 +17,7 @@ from torch_xla_ext.guard import _native, agreement
 from torch_xla_ext.guard.agreement import Splits, Terms
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.links import Links, Wait
-from torch_xla_ext.guard.peers import ANSWER_SECONDS, Peers, Statuses, Verdict
+from torch_xla_ext.guard.peers import ANSWER_SECONDS, Peers, Statuses, Verdict, held_up
 
 log = logging.getLogger("torch_xla_ext")
 
@@ -43,8 +43,11 @@ class Guard:
         ranks: Sequence[int],
         address: str,
         timeout: float,
+        unblock: Callable[[], None],
     ) -> None:
+        """`unblock` does, on a waiting thread, what this rank may still owe a peer."""
         self.label = label
+        self._unblock = unblock
         self.timeout = timeout
         self.reported = False  # Whether a caller has been told that the group failed.
         self._count = 0
@@ -131,12 +134,11 @@ class Guard:
         suspects: Sequence[int] | None = None,
         notice_departures: bool = True,
         timeout: float | None = None,
-        idle: Callable[[], None] | None = None,
     ) -> None:
         """Return once `ready(seconds)` is true. Else fail the group, naming the ranks at fault.
 
         `suspects` are the ranks that the call depends on. Without `notice_departures`, one that has
-        left is only blamed at the timeout. `idle` is called each second.
+        left is only blamed at the timeout.
         """
         if ready(_SLICE_SECONDS):
             return
@@ -159,13 +161,14 @@ class Guard:
                     gone = []
                 elif waited >= warn_at:
                     warn_at = float("inf")
+                    self._unblock()  # A peer that holds the GIL cannot show that it waits.
                     self._warn(call, suspects, waited, timeout)
                 elif waited >= next_probe:
                     next_probe = waited + _PROBE_SECONDS
-                    if idle:
-                        idle()
                     statuses = self.peers.ask(self.peers.sample(suspects), _PROBE_SECONDS / 4)
                     self._adopt(statuses)
+                    if not self.failed and held_up(statuses, call.number):
+                        self._unblock()
                     if notice_departures and not gone:
                         gone, gone_at = [p for p, s in statuses.items() if s.gone], waited
                         # A message from any source needs only one rank that is still there.
@@ -245,10 +248,10 @@ class Guard:
         terms: Terms = Terms(),  # noqa: B008  It is immutable.
         splits: Splits | None = None,
         refusal: str | None = None,
-        **waiting: Any,
+        timeout: float | None = None,
     ) -> Terms:
         """Return the settled terms once all ranks have made this same call, and none refuses."""
-        wait = functools.partial(self.wait, call, **waiting)
+        wait = functools.partial(self.wait, call, timeout=timeout)
         ballot = (
             agreement.REFUSAL if refusal else agreement.ballot(call, terms, self.peers.rank, splits)
         )

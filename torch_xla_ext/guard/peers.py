@@ -32,6 +32,11 @@ class Verdict(NamedTuple):
         return cls(*json.loads(text))
 
 
+def held_up(statuses: Statuses, number: int) -> bool:
+    """Whether a rank that has not made call `number` is waiting for something, not just late."""
+    return any(s.waiting and (not number or s.entered < number) for s in statuses.values())
+
+
 class Peers:
     """Any thread may use it."""
 

@@ -114,6 +114,10 @@ class Builder:
     def reshape(self, x: Op, dims: tuple[int, ...]) -> Op:
         return x if x.dims == dims else self.op("reshape", x.type, dims, x)
 
+    def rows(self, x: Op, row: tuple[int, ...] = ()) -> Op:
+        """As rows of this shape. By default that is flat."""
+        return self.reshape(x, (x.size // math.prod(row), *row))
+
     def binary(self, opcode: str, x: Op, y: Op | int) -> Op:
         y = self.full(x.type, x.dims, y) if isinstance(y, int) else y
         return self.op(opcode, x.type, x.dims, x, y)
@@ -133,11 +137,12 @@ class Builder:
         return self.op("select", like.type, like.dims, condition, *sides)
 
     def slice(self, x: Op, start: int, size: int) -> Op:
-        """Part of a flat array."""
-        if size == x.size:
+        """Some of the rows."""
+        if size == x.dims[0]:
             return x
-        bounds = encode((1, start), (2, start + size), (3, 1))
-        return self.op("slice", x.type, (size,), x, slice_dimensions=bounds)
+        spans = [(start, start + size), *((0, n) for n in x.dims[1:])]
+        bounds = [encode((1, begin), (2, end), (3, 1)) for begin, end in spans]
+        return self.op("slice", x.type, (size, *x.dims[1:]), x, slice_dimensions=bounds)
 
     def concatenate(self, parts: Sequence[Op], axis: int = 0) -> Op:
         parts = [part for part in parts if part.size] or parts[:1]

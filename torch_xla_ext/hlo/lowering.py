@@ -1,11 +1,17 @@
-"""Each collective on one flat array, in forms that both the TPU compiler and XLA:CPU accept.
+"""Each collective along an array's rows, in forms that both the TPU compiler and XLA:CPU accept.
+
+A result has the right elements in the right order, in whatever shape was cheapest.
 
 The rules hold on every device, so that tests on CPUs run the programs that a TPU would. The TPU
 compiler refuses a bitcast of f64, a 64-bit reduce-scatter, and any 64-bit all-reduce but a sum.
 XLA:CPU has no bitwise reducers, and its max and min keep or lose a NaN by its position.
+
+The TPU compiler keeps a reduce-scatter only for a matrix of floats, in a group that lies along one
+ring of chips. Of any other it makes an all-reduce and a slice, which moves twice the bytes.
 """
 
 from torch_xla_ext._protobuf import encode
+from torch_xla_ext.hlo import carrier
 from torch_xla_ext.hlo.builder import TYPES, Builder, Op
 
 Groups = tuple[tuple[int, ...], ...]
@@ -21,8 +27,10 @@ _OPCODES = {
     "bxor": "xor",
 }
 _BOOLEAN_OPS = {"sum": "max", "bor": "max", "product": "min", "band": "min"}
-_INT32_MAX, _INT32_MIN = 2**31 - 1, -(2**31)
-_LANES = 128  # The width of a TPU's tiles.
+LANES = 128  # The width of a TPU's tiles.
+_RING_RANKS = 16  # The longest ring of a slice of 256 chips.
+# Below this size of a rank's part, padding would cost much of what a reduce-scatter saves.
+_BULK_BYTES = 256 << 10
 
 
 def _is_float(type: str) -> bool:
@@ -48,61 +56,85 @@ class Lowering:
         self._ranks = len(groups[0])
         self._groups = [encode((1, group)) for group in groups]
 
-    def _collective(self, opcode: str, x: Op, size: int, reducer: str | None = None) -> Op:
+    def _collective(self, opcode: str, x: Op, reducer: str | None = None) -> Op:
         attributes: dict[str, object] = {"replica_groups": self._groups}
         if opcode != "all-reduce":
             attributes["dimensions"] = 0
         if reducer:
             attributes["called_computation_ids"] = self._b.reducer(reducer, x.type)
-        if opcode == "reduce-scatter" and _is_float(x.type) and size % _LANES == 0:
-            # The TPU compiler keeps this only for a matrix of floats. Of anything else it makes an
-            # all-reduce and a slice, which moves twice the bytes.
-            matrix = self._b.reshape(x, (x.size // _LANES, _LANES))
-            part = self._b.op(opcode, x.type, (size // _LANES, _LANES), matrix, **attributes)
-            return self._b.reshape(part, (size,))
-        return self._b.op(opcode, x.type, (size,), x, **attributes)
+        rows = x.dims[0] * self._ranks if opcode == "all-gather" else x.dims[0]
+        rows = rows // self._ranks if opcode == "reduce-scatter" else rows
+        return self._b.op(opcode, x.type, (rows, *x.dims[1:]), x, **attributes)
+
+    def _reduce_scatter(self, x: Op, opcode: str) -> Op:
+        if _is_float(x.type) and len(x.dims) == 1 and x.size // self._ranks % LANES == 0:
+            x = self._b.rows(x, (LANES,))
+        return self._collective("reduce-scatter", x, opcode)
+
+    def _is_bulk(self, x: Op) -> bool:
+        """Whether it pays to recast these parts so that a TPU moves each byte only once."""
+        part_bytes = x.size // self._ranks * TYPES[x.type][1] // 8
+        return self._ranks <= _RING_RANKS and part_bytes >= _BULK_BYTES
 
     # These four take and give the result of `to_bits`.
 
     def all_gather(self, x: Op) -> Op:
-        return self._collective("all-gather", x, x.size * self._ranks)
+        return self._collective("all-gather", x)
 
     def all_to_all(self, x: Op) -> Op:
-        return self._collective("all-to-all", x, x.size)
+        return self._collective("all-to-all", x)
 
     def scatter(self, x: Op, root_replica: Op, root_rank: Op) -> Op:
         b, part = self._b, x.size // self._ranks
         if x.type == "f64":  # Adding zeros would lose -0.0 and subnormals.
-            rows = b.reshape(self.all_to_all(x), (self._ranks, part))
+            rows = b.rows(self.all_to_all(b.rows(x)), (part,))
             start = root_rank, b.full("s32", (), 0)
             row = b.op(
                 "dynamic-slice", "f64", (1, part), rows, *start, dynamic_slice_sizes=(1, part)
             )
-            return b.reshape(row, (part,))
+            return b.rows(row)
         if x.type == "u64":
-            rows = b.reshape(x, (self._ranks, part))
+            rows = b.rows(x, (part,))
             halves = [
                 b.convert(h, "u32") for h in (rows, b.binary("shift-right-logical", rows, 32))
             ]
-            words = b.reshape(b.concatenate(halves, axis=1), (2 * x.size,))
-            mine = self.scatter(words, root_replica, root_rank)
+            words = b.rows(b.concatenate(halves, axis=1))
+            mine = b.rows(self.scatter(words, root_replica, root_rank))
             low, high = (b.convert(b.slice(mine, start, part), "u64") for start in (0, part))
             return b.binary("or", low, b.binary("shift-left", high, 32))
-        return self._collective("reduce-scatter", self._only_on(root_replica, x), part, "add")
+        if self._is_bulk(x):
+            return self._scatter_as_floats(x, root_replica)
+        return self._reduce_scatter(self._only_on(root_replica, x), "add")
+
+    def _scatter_as_floats(self, x: Op, root_replica: Op) -> Op:
+        b, size, multiple = self._b, x.size // self._ranks, carrier.row_multiple(x.type)
+        fits = x.dims[-1] % LANES == 0 and size % (multiple * x.dims[-1]) == 0
+        columns, rows = x.dims[-1] if fits else LANES, x.dims[0] // self._ranks
+        pieces = []
+        for rank in range(self._ranks):
+            part = b.slice(x, rank * rows, rows)
+            if padding := -size % (multiple * columns):
+                part = b.pad(b.rows(part), size + padding)
+            pieces += carrier.encode(b, b.rows(part, (columns,)))
+        floats = b.concatenate([self._only_on(root_replica, piece) for piece in pieces])
+        mine = carrier.decode(b, self._reduce_scatter(floats, "add"), x.type)
+        return b.slice(b.rows(mine), 0, size) if padding else mine
 
     def broadcast(self, x: Op, root_replica: Op, root_rank: Op) -> Op:
         if x.type in ("f64", "u64"):
             part = self.scatter(self._divisible(x), root_replica, root_rank)
             return self._b.slice(self.all_gather(part), 0, x.size)
-        return self._collective("all-reduce", self._only_on(root_replica, x), x.size, "add")
+        total = self._collective("all-reduce", self._only_on(root_replica, x), "add")
+        # The select changes no value. Without it, a TPU casts the bits back into a second buffer.
+        return self._only_on(root_replica, x, total)
 
-    def _only_on(self, replica: Op, x: Op) -> Op:
+    def _only_on(self, replica: Op, x: Op, elsewhere: Op | int = 0) -> Op:
         b = self._b
         here = b.convert(b.op("replica-id", "u32", ()), "s32")
-        return b.select(b.compare("EQ", here, replica), x, 0)
+        return b.select(b.compare("EQ", here, replica), x, elsewhere)
 
     def _divisible(self, x: Op) -> Op:
-        return self._b.pad(x, x.size + -x.size % self._ranks)
+        return self._b.pad(self._b.rows(x), x.size + -x.size % self._ranks)
 
     def reduce(self, x: Op, op: str, *, scatter: bool) -> Op:
         """Reduce across ranks. Each rank gets the whole result, or with `scatter` its part."""
@@ -114,7 +146,7 @@ class Lowering:
         if type.startswith("f8") or (type == "f16" and op == "avg"):
             return b.convert(self.reduce(b.convert(x, "f32"), op, scatter=scatter), type)
         if op in ("min", "max") and _is_float(type) and type != "f64":
-            return b.convert(self._extreme(b.convert(x, "f32"), op, scatter), type)
+            return self._extreme(x, op, scatter)
 
         opcode = _OPCODES[op]
         if TYPES[type][1] == 64:
@@ -122,9 +154,9 @@ class Lowering:
         else:
             native = opcode not in ("and", "or", "xor")
         if native and scatter:
-            total = self._collective("reduce-scatter", x, x.size // self._ranks, opcode)
+            total = self._reduce_scatter(x, opcode)
         elif native:
-            total = self._collective("all-reduce", x, x.size, opcode)
+            total = self._collective("all-reduce", x, opcode)
         else:
             total = self._fold(self.all_to_all(self._divisible(x)), opcode)
             if not scatter:
@@ -133,25 +165,31 @@ class Lowering:
 
     def _fold(self, x: Op, opcode: str) -> Op:
         """Combine the ranks' parts, which lie end to end, by repeated halving."""
-        b, part = self._b, x.size // self._ranks
-        while x.size > part:
-            half = x.size // part // 2 * part
+        b, part = self._b, x.dims[0] // self._ranks
+        while x.dims[0] > part:
+            half = x.dims[0] // part // 2 * part
             sides = b.slice(x, 0, half), b.slice(x, half, half)
             folded = b.binary(opcode, *sides)
             if _is_float(x.type) and opcode in ("minimum", "maximum"):
                 for side in sides:
                     folded = b.select(b.compare("NE", side, side), side, folded)
-            x = b.concatenate([folded, b.slice(x, 2 * half, x.size - 2 * half)])
+            x = b.concatenate([folded, b.slice(x, 2 * half, x.dims[0] - 2 * half)])
         return x
 
     def _extreme(self, x: Op, op: str, scatter: bool) -> Op:
-        """The min or max of f32, through integers that sort alike and in which a NaN wins."""
-        b = self._b
+        """The min or max of floats, through integers that sort alike and in which a NaN wins."""
+        b, width = self._b, TYPES[x.type][1]
+        greatest = 2 ** (width - 1) - 1
 
         def flip_negatives(bits: Op) -> Op:
-            sign = b.binary("shift-right-arithmetic", bits, 31)
-            return b.binary("xor", bits, b.binary("and", sign, _INT32_MAX))
+            sign = b.binary("shift-right-arithmetic", bits, width - 1)
+            return b.binary("xor", bits, b.binary("and", sign, greatest))
 
-        winner = _INT32_MAX if op == "max" else _INT32_MIN
-        keys = b.select(b.compare("NE", x, x), winner, flip_negatives(b.bitcast(x, "s32")))
-        return b.bitcast(flip_negatives(self.reduce(keys, op, scatter=scatter)), "f32")
+        winner = greatest if op == "max" else -greatest - 1
+        keys = b.select(b.compare("NE", x, x), winner, flip_negatives(b.bitcast(x, f"s{width}")))
+        if scatter and self._is_bulk(x) and self._ranks <= _RING_RANKS // 2:
+            # On a longer ring an all-to-all loads each link more than an all-reduce does.
+            best = self._fold(self.all_to_all(keys), _OPCODES[op])
+        else:
+            best = self.reduce(keys, op, scatter=scatter)
+        return b.bitcast(flip_negatives(best), x.type)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from torch_xla_ext.hlo.builder import Array, Builder, Op
-from torch_xla_ext.hlo.lowering import Groups, Lowering, from_bits, to_bits
+from torch_xla_ext.hlo.lowering import LANES, Groups, Lowering, from_bits, to_bits
 
 Dims = tuple[int, ...]
 
@@ -22,15 +22,16 @@ class Program(Protocol):
     def __hash__(self) -> int: ...
 
 
-def _join(b: Builder, parts: Sequence[Op]) -> Op:
-    return b.concatenate([b.reshape(part, (part.size,)) for part in parts])
+def _join(b: Builder, parts: Sequence[Op], row: Dims = ()) -> Op:
+    return b.concatenate([b.rows(part, row) for part in parts])
 
 
-def _split(b: Builder, flat: Op, shapes: Sequence[Dims]) -> list[Op]:
-    parts, start = [], 0
+def _split(b: Builder, whole: Op, shapes: Sequence[Dims], row: Dims = ()) -> list[Op]:
+    whole, parts, start = b.rows(whole, row), [], 0
     for dims in shapes:
-        parts.append(b.reshape(b.slice(flat, start, math.prod(dims)), dims))
-        start += math.prod(dims)
+        count = math.prod(dims) // math.prod(row)
+        parts.append(b.reshape(b.slice(whole, start, count), dims))
+        start += count
     return parts
 
 
@@ -38,8 +39,9 @@ def _split(b: Builder, flat: Op, shapes: Sequence[Dims]) -> list[Op]:
 class Collective:
     """Lays its inputs end to end, runs one collective, and cuts the result into its outputs.
 
-    Data travels flat, so no layout can differ between ranks. The root is an operand, so all ranks
-    share one program.
+    The root is an operand, so ranks with equal shapes share one program. If they are known to,
+    `shaped` lets data keep its rows. Otherwise it travels flat, so that no layout can differ
+    between ranks, which on a TPU costs a copy on each side.
 
     Parameters: the inputs; for scatter and broadcast, s32[2] with the root's replica id and its
     rank in the group; if `chained`, a token. Results: the outputs, then a token.
@@ -56,6 +58,7 @@ class Collective:
     groups: Groups
     op: str | None = None
     chained: bool = False
+    shaped: bool = False
 
     @property
     def name(self) -> str:
@@ -69,34 +72,44 @@ class Collective:
         arrays = [Array(self.type, dims) for dims in self.inputs]
         return arrays + [Array("s32", (2,))] * self.rooted + [Array("pred")] * self.chained
 
+    def _row(self) -> Dims:
+        """The shape of a row, such that each array and each rank's part has whole rows."""
+        row = self.inputs[0][1:] if self.shaped else ()
+        sizes = [math.prod(dims) for dims in self.inputs + self.outputs]
+        if self.kind in ("scatter", "reduce_scatter", "all_to_all"):
+            sizes.append(sum(sizes[: len(self.inputs)]) // len(self.groups[0]))
+        wide = row and all(row) and row[-1] >= LANES  # A TPU would pad narrower rows.
+        return row if wide and math.gcd(*sizes) % math.prod(row) == 0 else ()
+
     def module(self) -> bytes:
-        b = Builder(self.name)
+        b, row = Builder(self.name), self._row()
         lowering = Lowering(b, self.groups)
         parameters = [b.parameter(array) for array in self.parameters()]
         inputs = parameters[: len(self.inputs)]
-        flat = _join(b, inputs if self.op else [to_bits(b, x) for x in inputs])
+        data = _join(b, inputs if self.op else [to_bits(b, x) for x in inputs], row)
         if self.chained:
-            flat = from_bits(b, b.select(parameters[-1], 0, to_bits(b, flat)), flat.type)
-            if self.kind == "reduce_scatter":
+            data = from_bits(b, b.select(parameters[-1], 0, to_bits(b, data)), data.type)
+            if self.kind in ("scatter", "reduce_scatter"):
                 # It may run on a matrix, whose layout must not depend on this rank's graph.
-                flat = b.op("opt-barrier", flat.type, flat.dims, flat)
+                data = b.op("opt-barrier", data.type, data.dims, data)
 
         if self.op:
-            flat = lowering.reduce(flat, self.op, scatter=self.kind == "reduce_scatter")
+            data = lowering.reduce(data, self.op, scatter=self.kind == "reduce_scatter")
         elif self.rooted:
             root = [b.reshape(b.slice(parameters[len(inputs)], i, 1), ()) for i in range(2)]
-            flat = getattr(lowering, self.kind)(flat, *root)
+            data = getattr(lowering, self.kind)(data, *root)
         else:
-            flat = getattr(lowering, self.kind)(flat)
+            data = getattr(lowering, self.kind)(data)
 
         if self.chained:
             # Keeps the collective whole on a rank that uses only part of its result.
-            flat = b.op("opt-barrier", flat.type, flat.dims, flat)
-            first = to_bits(b, b.reshape(b.slice(flat, 0, 1), ()))
+            data = b.rows(data)
+            data = b.op("opt-barrier", data.type, data.dims, data)
+            first = to_bits(b, b.reshape(b.slice(data, 0, 1), ()))
             token = b.binary("and", parameters[-1], b.compare("NE", first, 0))
         else:
             token = b.full("pred", (), 0)
-        outputs = [from_bits(b, x, self.type) for x in _split(b, flat, self.outputs)]
+        outputs = [from_bits(b, x, self.type) for x in _split(b, data, self.outputs, row)]
         return b.module([*outputs, token])
 
 

@@ -28,14 +28,16 @@ def host_device_count(default: int) -> int:
 
 
 def from_environment() -> Layout:
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:  # torchrun, or set by hand
+    # A scheduler may set WORLD_SIZE=1 for a host on which torch_xla.launch then starts processes.
+    spawned = _integer("PJRT_LOCAL_PROCESS_COUNT", 1, 1)
+    if "RANK" in os.environ and _integer("WORLD_SIZE", 0, 0) >= spawned:  # torchrun, or by hand
         process, processes = _integer("RANK", 0, 0), _integer("WORLD_SIZE", 1, 1)
         one_host = _net.launched_on_one_host(processes)
         on_this_host = _integer("LOCAL_WORLD_SIZE", processes if one_host else 1, 1)
         port = os.environ.get("MASTER_PORT")
     else:  # torch_xla.launch, or no launcher
         process = _integer("PJRT_LOCAL_PROCESS_RANK", 0, 0)
-        processes = on_this_host = _integer("PJRT_LOCAL_PROCESS_COUNT", 1, 1)
+        processes = on_this_host = spawned
         one_host, port = True, None
     if process >= processes:
         raise ValueError(f"RANK must be below WORLD_SIZE ({processes}), but is {process}.")

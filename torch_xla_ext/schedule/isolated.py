@@ -1,7 +1,6 @@
 """Runs a program at once, outside the user's graph, so that all ranks launch the same one."""
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,18 +46,3 @@ def run(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tens
             raise
     _compiled.cache_clear()
     return _launch(program, inputs)
-
-
-class Completion:
-    """Tells when a launched program's output is ready, without blocking on the device."""
-
-    def __init__(self, output: torch.Tensor) -> None:
-        self._running = threading.Lock()
-        self._running.acquire()
-        xla.on_ready(output, self._running.release)
-
-    def wait(self, seconds: float) -> bool:
-        if not self._running.acquire(timeout=seconds):
-            return False
-        self._running.release()
-        return True

@@ -38,27 +38,18 @@ def _is_shape(tensor: torch.Tensor) -> bool:
     return tensor.dtype == torch.int64 and tensor.dim() <= 1 and tensor.numel() <= 8
 
 
-class DeviceFlight(isolated.Completion):
-    """Its results are already in the targets, as values that the device will fill in."""
-
-    def __init__(self, token: torch.Tensor) -> None:
-        super().__init__(token)
-        self._token = token
-
-    def finish(self) -> None:
-        xla.download([self._token])  # Only a read reports a failed execution.
-
-
 class Device:
     """The device route of one group. Only the thread that traces may use it."""
 
     def __init__(self, route: Route) -> None:
         self._route = route
 
-    def start(self, transfer: Transfer) -> DeviceFlight:
-        """Launch as its own program. The sources must have been flushed."""
-        *_, token = self._run(transfer, isolated.run, chained=False)
-        return DeviceFlight(token)
+    def start(self, transfer: Transfer) -> torch.Tensor:
+        """Launch as its own program. The sources must have been flushed.
+
+        The targets get values that the device will fill in. Returns a scalar that comes with them.
+        """
+        return self._run(transfer, isolated.run, chained=False)[-1]
 
     def trace(self, transfer: Transfer) -> None:
         """Add to the pending graph."""
@@ -66,10 +57,10 @@ class Device:
 
     def exchange_bytes(
         self, kind: str, data: torch.Tensor, result: tuple[int, ...], root: int | None
-    ) -> torch.Tensor:
-        """Launch a collective on a uint8 CPU tensor, and return its result on the device."""
+    ) -> list[torch.Tensor]:
+        """Launch a collective on a uint8 CPU tensor. Returns its result and a scalar."""
         program = hlo.Collective(kind, "u8", (tuple(data.shape),), (result,), self._route.groups)
-        return isolated.run(program, [data, *self._root(program, root)])[0]
+        return isolated.run(program, [data, *self._root(program, root)])
 
     def _root(self, program: hlo.Collective, root: int | None) -> list[torch.Tensor]:
         if root is None or not program.rooted:
@@ -80,20 +71,24 @@ class Device:
         type = _type_of(transfer.sources[0].dtype)
         inputs = [self._as_type(source, type, run) for source in transfer.sources]
         wanted = results = _shapes(transfer.targets)
-        # Padding happens in local programs, so that the collective's is the same on all ranks.
+        # Padding has programs of its own, so an isolated collective's is the same on all ranks.
         sent = (transfer.width,) * len(transfer.send)
         arrived = (transfer.width,) * len(transfer.receive)
         if not transfer.is_even:
             pad = hlo.Regroup(type, _shapes(inputs), ((sum(sent),),), transfer.send, sent)
             inputs, results = run(pad, inputs), ((sum(arrived),),)
 
+        # In a traced graph, the layouts also depend on the work around the collective.
+        groups, shaped = self._route.groups, transfer.alike and not chained
         program = hlo.Collective(
-            transfer.kind, type, _shapes(inputs), results, self._route.groups, transfer.op, chained
+            transfer.kind, type, _shapes(inputs), results, groups, transfer.op, chained, shaped
         )
         inputs += self._root(program, transfer.root)
         outputs = graph.trace_collective(program, inputs) if chained else run(program, inputs)
 
-        if transfer.keep:
+        # The root of a traced broadcast stores its own value again, so that its graph is like the
+        # others'. Under torch.compile, which drops the token, only that keeps the root in it.
+        if transfer.keep or (chained and transfer.kind == "broadcast"):
             values = outputs[: len(results)]
             if not transfer.is_even:
                 values = run(hlo.Regroup(type, results, wanted, arrived, transfer.receive), values)

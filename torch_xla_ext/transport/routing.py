@@ -59,19 +59,24 @@ def tile(members: Sequence[int], order: Sequence[int]) -> Groups:
     return tuple(tuple(order[i] for i in tile) for tile in sorted(tiles))
 
 
-def choose(seats: Sequence[Seat], world: Sequence[Seat] | None, subgroups_on_device: bool) -> Route:
+def choose(
+    seats: Sequence[Seat], world: Sequence[Seat] | None, world_size: int, subgroups_on_device: bool
+) -> Route:
     """The route for a group's XLA tensors. `world` holds all ranks' seats, if they are known."""
     members = tuple(seat.replica for seat in seats)
     replicas = seats[0].replicas
+    order = [seat.replica for seat in world or ()]
     if len(members) == 1:
         return Route("the group has one rank")
     if len(set(members)) < len(members) or any(seat[1:] != (replicas, 1) for seat in seats):
         return Route("the ranks are not one replica each of a shared XLA runtime")
+    # Each runtime numbers its own replicas, so distinct ids do not show that ranks share one.
+    if world_size > replicas or len(set(order)) < len(order):
+        return Route("the job spans several XLA runtimes")
     if replicas % len(members):
         return Route(f"groups of {len(members)} do not tile {replicas} replicas")
     if len(members) < replicas and not subgroups_on_device:
         return Route("subgroups_on_device is off")
-    order = [seat.replica for seat in world or ()]
     if sorted(order) != list(range(replicas)):
         order = list(range(replicas))
     return Route(

@@ -31,6 +31,8 @@ class Transfer:
     # The smallest and the largest slot on any rank.
     narrowest: int = dataclasses.field(init=False)
     width: int = dataclasses.field(init=False)
+    # Whether the ranks know that their tensors have the same shapes.
+    alike: bool = False
 
     def __post_init__(self) -> None:
         self.narrowest, self.width = min(self.send + self.receive), max(self.send + self.receive)
@@ -38,6 +40,15 @@ class Transfer:
     @property
     def is_even(self) -> bool:
         return self.narrowest == self.width
+
+    @property
+    def form(self) -> int:
+        """A hash of the tensors' shapes, or 0 if they travel flat in any case."""
+        if self.sources[0].dim() < 2:
+            return 0
+        return hash(
+            tuple([tuple([t.shape for t in side]) for side in (self.sources, self.targets)])
+        )
 
     @property
     def on_xla(self) -> bool:
