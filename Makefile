@@ -11,7 +11,7 @@ export PJRT_DEVICE ?= MULTICPU
 LIBPYTHON := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
 export LD_LIBRARY_PATH := $(LIBPYTHON)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test test-slow lint format soak bench tpu-costs upstream
+.PHONY: demo test test-slow lint format soak bench profile tpu-costs upstream
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/evaluate.py $(FILE)
@@ -28,6 +28,9 @@ soak: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/xlax bench --targets --out build/bench
 	$(BIN)/xlax bench --out build/bench
+
+profile: $(VENV)/.dev
+	$(BIN)/python test/call_profile.py
 
 tpu-costs: $(VENV)/.dev
 	$(BIN)/python test/tpu_costs.py

@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import signal
+import socket
 import time
 import warnings
 from pathlib import Path
@@ -449,3 +450,16 @@ def test_opinfo_samples_equal_the_stock_device(part):
         {name: actual[name] for name in accepted}, accepted, rtol=1e-4, atol=1e-4, equal_nan=True
     )
     print(f"{len(accepted)} samples of {len(operators)} operators are equal")
+
+
+@on_ranks(2)
+def test_a_small_reduce_scatter_leaves_the_send_buffers_large(rank, world):
+    """With the 4 KiB that Gloo leaves, later collectives wait for delayed acknowledgements."""
+    from torch_xla_ext.multicpu import runtime
+
+    out = torch.zeros(1).to("xla")
+    dist.reduce_scatter_tensor(out, torch.ones(2).to("xla"))
+    same(out, [2])
+    sockets = runtime._runtime.cluster._gloo_sockets()
+    sizes = [sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) for sock in sockets]
+    assert sizes and min(sizes) >= 256 << 10

@@ -1,4 +1,4 @@
-"""The private names of torch and torch_xla 2.9 that the accelerate patches and `xlax run` need."""
+"""The private names of torch and torch_xla 2.9 that the accelerate patches need."""
 
 import contextlib
 import sys
@@ -60,13 +60,3 @@ def coalesced_options(op: Any) -> Any:
     options: Any = dist.distributed_c10d.AllreduceCoalescedOptions()
     options.reduceOp, options.asyncOp = op, False
     return options
-
-
-def present_device() -> str | None:
-    """The accelerator that torch_xla would choose if PJRT_DEVICE were unset."""
-    import torch_xla
-    from torch_xla._internal import tpu
-
-    if torch_xla._found_libtpu and tpu.num_available_chips() > 0:
-        return "TPU"
-    return "NEURON" if torch_xla._found_libneuronxla else None

@@ -1,4 +1,4 @@
-"""Thin aliases for private names of torch 2.9. This module must not import torch_xla."""
+"""All that uses private names of torch 2.9: aliases and hooks. It must not import torch_xla."""
 
 import datetime
 import functools

@@ -1,4 +1,4 @@
-"""Thin aliases for private names of torch_xla 2.9."""
+"""All that uses private names of torch_xla 2.9: aliases, and hooks into its reads and launches."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch_xla
 import torch_xla.runtime as xr
-from torch_xla._internal import pjrt
+from torch_xla._internal import pjrt, tpu
 from torch_xla.distributed import xla_backend
 from torch_xla.experimental import plugins
 
@@ -28,6 +28,13 @@ four_argument_new_group = xla_backend.new_xla_process_group
 def holds(tensor: Any) -> bool:
     """Whether it is an XLA tensor. torch's stubs lack the attribute."""
     return bool(tensor.is_xla)
+
+
+def present_device() -> str | None:
+    """The accelerator that torch_xla would choose if PJRT_DEVICE were unset."""
+    if torch_xla._found_libtpu and tpu.num_available_chips() > 0:
+        return "TPU"
+    return "NEURON" if torch_xla._found_libneuronxla else None
 
 
 def start_replica(local_rank: int, local_world_size: int) -> None:

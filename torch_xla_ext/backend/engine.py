@@ -83,7 +83,7 @@ class Engine:
             concurrent.futures.wait(list(self.messages.unfinished), 0.2)
 
     def _choose_route(self) -> Route | None:
-        if self.seats is None:
+        if self.seats is None or xr.is_spmd():
             return None
         job = dist.get_world_size() if dist.is_initialized() else len(self.ranks)
         route = routing.choose(self.seats, self._world, job, self.options.subgroups_on_device)
@@ -93,7 +93,7 @@ class Engine:
 
     def device_route(self, call: Call) -> Route:
         """The route of XLA data. Ranks whose runtime started after the group find it out now."""
-        if xr.is_spmd():
+        if not self._is_on_device and xr.is_spmd():
             return _SPMD
         if self._route is None:
             self.guard.agree(call)
@@ -105,6 +105,10 @@ class Engine:
             self._route = self._choose_route()
         assert self._route is not None
         return self._route
+
+    @property
+    def _is_on_device(self) -> bool:
+        return self._route is not None and self._route.on_device
 
     @property
     def knows_route(self) -> bool:
@@ -202,9 +206,10 @@ class Engine:
             detail, own, transfer = plan(self.arguments)
             fusing, alone = False, len(self.ranks) == 1
             if transfer.on_xla and not alone:
-                refuse_sharded([*transfer.sources, *transfer.targets])
-                on_device = self._route and self._route.on_device and not xr.is_spmd()
-                fusing = bool(on_device) and self.options.fuse and regions.enter()
+                if self._is_on_device:
+                    fusing = self.options.fuse and regions.enter()
+                else:
+                    refuse_sharded([*transfer.sources, *transfer.targets])
                 if not fusing:
                     graph.flush(transfer.sources)
         except Exception as error:

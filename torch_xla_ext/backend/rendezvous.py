@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
-from torch_xla_ext import _net
+from torch_xla_ext import _net, _stores
 from torch_xla_ext._compat import xla
 from torch_xla_ext.transport.device import Device
 from torch_xla_ext.transport.routing import Route
@@ -20,7 +20,7 @@ _ADDRESS_BYTES = 256
 
 # A store outlives its group. Otherwise a fast rank could join the next group through a store that
 # rank 0 is about to close.
-_stores: dict[tuple[str | None, ...], dist.Store] = {}
+_open_stores: dict[tuple[str | None, ...], dist.Store] = {}
 
 
 def start_runtime() -> None:
@@ -58,7 +58,7 @@ def _store_through_device(rank: int, size: int, timeout: datetime.timedelta) -> 
     row, store = torch.zeros(_ADDRESS_BYTES, dtype=torch.uint8, device="cpu"), None
     if rank == 0:
         one_host = xr.local_process_count() == xr.process_count()
-        store = _net.serve_store(0, timeout, one_host=one_host)
+        store = _stores.serve_store(0, timeout, one_host=one_host)
         text = json.dumps([_net.LOOPBACK if one_host else _net.outward_address(), store.port])
         row[: len(text)] = row.new_tensor(list(text.encode()))
     if xr.is_spmd():
@@ -75,9 +75,11 @@ def _from_environment(rank: int, size: int, timeout: datetime.timedelta) -> dist
     key = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if size == 1:
         return dist.HashStore()
-    if key not in _stores:
-        _stores[key] = _net.master_store(rank, timeout, one_host=_net.launched_on_one_host(size))
-    return _stores[key]
+    if key not in _open_stores:
+        _open_stores[key] = _stores.master_store(
+            rank, timeout, one_host=_stores.launched_on_one_host(size)
+        )
+    return _open_stores[key]
 
 
 def _has_own_rank() -> bool:
@@ -131,6 +133,6 @@ def rendezvous(
         )
     if found == 1:
         return dist.HashStore(), 0, 1
-    if () not in _stores:
-        _stores[()] = _store_through_device(rank, found, timeout)
-    return _stores[()], rank, found
+    if () not in _open_stores:
+        _open_stores[()] = _store_through_device(rank, found, timeout)
+    return _open_stores[()], rank, found

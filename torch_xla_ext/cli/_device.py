@@ -5,14 +5,14 @@ import os
 from torch_xla_ext import _versions
 
 
-def _present_device() -> str:
+def present_device() -> str:
     """What torch_xla would choose. Its import sets variables that the ranks must set themselves."""
     before = dict(os.environ)
     os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_SELECT_DEFAULT_DEVICE="0")
     try:
-        from torch_xla_ext._compat import accelerate as compat
+        from torch_xla_ext._compat import xla
 
-        return compat.present_device() or "MULTICPU"
+        return xla.present_device() or "MULTICPU"
     finally:
         os.environ.clear()
         os.environ.update(before)
@@ -22,7 +22,7 @@ def prepare_environment() -> None:
     """Set the variables that ranks inherit. Raises ImportError if the install does not fit."""
     _versions.require_supported_torch()
     if not os.environ.get("PJRT_DEVICE"):
-        os.environ["PJRT_DEVICE"] = _present_device()
+        os.environ["PJRT_DEVICE"] = present_device()
     if os.environ["PJRT_DEVICE"] == "MULTICPU":
         _versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")

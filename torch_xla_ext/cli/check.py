@@ -10,11 +10,11 @@ import signal
 import sys
 
 from torch_xla_ext import _versions
-from torch_xla_ext.cli import _check_install as install
 from torch_xla_ext.cli import _flags
-from torch_xla_ext.cli._check_journal import Job
-from torch_xla_ext.cli._check_report import Report
-from torch_xla_ext.cli._check_supervisor import START_SECONDS, Result, Supervisor
+from torch_xla_ext.cli._check import install
+from torch_xla_ext.cli._check.journal import Job
+from torch_xla_ext.cli._check.report import Report
+from torch_xla_ext.cli._check.supervisor import START_SECONDS, Result, Supervisor
 
 _DEFAULT_RANKS = 4  # The fewest that form every kind of group.
 _MAX_SECONDS = 86400

@@ -18,7 +18,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from torch_xla_ext import _net
+from torch_xla_ext import _net, _stores
 from torch_xla_ext.cli import _device, _flags
 
 _TORCHRUN_PORT = 29500
@@ -59,7 +59,7 @@ def _serve_on_loopback(args: argparse.Namespace) -> dist.TCPStore | None:
         return None
     if args.master_port:
         _net.listen(_net.LOOPBACK, args.master_port).close()  # Raises if the port is taken.
-    store = _net.serve_store(args.master_port or 0, datetime.timedelta(minutes=5), one_host=True)
+    store = _stores.serve_store(args.master_port or 0, datetime.timedelta(minutes=5), one_host=True)
     if args.standalone:
         args.rdzv_id = str(uuid.uuid4())
     args.standalone, args.rdzv_backend, args.rdzv_endpoint = False, "static", ""

@@ -72,9 +72,12 @@ class Lowering:
         return self._collective("reduce-scatter", x, opcode)
 
     def _is_bulk(self, x: Op) -> bool:
-        """Whether it pays to recast these parts so that a TPU moves each byte only once."""
+        """Whether it pays to recast these parts so that a TPU moves each byte only once.
+
+        A pair would save only half of one link's load, and on CPUs lose a third of its speed.
+        """
         part_bytes = x.size // self._ranks * TYPES[x.type][1] // 8
-        return self._ranks <= _RING_RANKS and part_bytes >= _BULK_BYTES
+        return 2 < self._ranks <= _RING_RANKS and part_bytes >= _BULK_BYTES
 
     # These four take and give the result of `to_bits`.
 

@@ -37,8 +37,18 @@ class Topology:
     type_bytes: list[int]
 
 
+def _keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, as it does for good once it has seen one of this size freed.
+
+    XLA and Gloo allocate scratch memory for each execution. Faulting in fresh pages for it takes
+    as long as the collective itself.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 class _Runtime:
     def __init__(self, place: layout.Layout) -> None:
+        _keep_freed_memory()
         self._pid = os.getpid()
         self.cluster = Cluster(place) if place.processes > 1 else None
         # The worker is the device's asynchrony, so the client need not add a thread of its own.

@@ -91,7 +91,7 @@ def measure(clock: Clock, groups: dict[str, Any], only: str) -> Iterator[Row]:
             ours, theirs = (clock.one_call(run)[also] for run in runs)
             label, unit = ("peak memory", "B") if also == "peak_bytes" else (also, "")
             yield target(f"{name}: {label}", peer, ours, theirs, 1, unit)
-        ours, theirs = clock.race(runs, [calls, calls], 11)
+        ours, theirs = clock.race(runs, [calls, calls], 21)
         yield target(name, peer, ours, theirs, limit)
 
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torch_xla_ext._errors import name_ranks, ranks_by_text
-from torch_xla_ext.cli._check_install import CannotCheck, last_lines
-from torch_xla_ext.cli._check_journal import Event, Job, Name, Reader
+from torch_xla_ext.cli._check.install import CannotCheck, last_lines
+from torch_xla_ext.cli._check.journal import Event, Job, Name, Reader
 
 START_SECONDS = 300.0
 # How long ranks get to say who is at fault, or to exit.
@@ -61,7 +61,7 @@ class Supervisor:
     @contextlib.contextmanager
     def _worker(self, journal: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
         job = dataclasses.replace(self._job, journal=str(journal), first=self._next)
-        module = "torch_xla_ext.cli._check_worker"
+        module = "torch_xla_ext.cli._check.worker"
         with log.open("ab") as output:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, json.dumps(dataclasses.asdict(job))],

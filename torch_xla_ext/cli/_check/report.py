@@ -5,7 +5,7 @@ import dataclasses
 import json
 import textwrap
 
-from torch_xla_ext.cli._check_supervisor import Result
+from torch_xla_ext.cli._check.supervisor import Result
 
 _JSON_VERSION = 1
 _LONE_SUBGROUP_ADVICE = (

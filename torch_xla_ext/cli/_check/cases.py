@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.cli import catalog
-from torch_xla_ext.cli._check_journal import Name
+from torch_xla_ext.cli._check.journal import Name
 from torch_xla_ext.schedule.regions import fused
 
 # One call for each lowering.

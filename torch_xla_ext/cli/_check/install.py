@@ -1,6 +1,5 @@
 """The versions for a bug report, and what is wrong with an install. Loads no torch_xla itself."""
 
-import os
 import platform
 import re
 import subprocess
@@ -11,11 +10,7 @@ from pathlib import Path
 from torch_xla_ext import _versions
 
 _DISTRIBUTIONS = ("torch-xla-ext", "torch", "torch_xla", "libtpu", "jax", "jaxlib", "numpy")
-_PROBE = """
-import torch_xla
-from torch_xla_ext._compat.accelerate import present_device
-print(present_device() or "MULTICPU")
-"""
+_PROBE = "from torch_xla_ext.cli._device import present_device; print(present_device())"
 
 
 class CannotCheck(Exception):
@@ -56,11 +51,9 @@ def _explain(output: str) -> str:
 
 def probe_device(timeout: float) -> str:
     """Import torch_xla in a child process. Return the default device, or explain the failure."""
-    quiet = {"TPU_SKIP_MDS_QUERY": "1", "PJRT_SELECT_DEFAULT_DEVICE": "0"}
     try:
         probe = subprocess.run(
             [sys.executable, "-P", "-c", _PROBE],
-            env=os.environ | quiet,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext._errors import name_ranks
-from torch_xla_ext.cli._check_journal import Job, Name
+from torch_xla_ext.cli._check.journal import Job, Name
 
 
 def _describe(error: Exception) -> str:
@@ -34,7 +34,7 @@ def _attempt(job: Job, number: int, rank: int, run: Callable[[], object]) -> boo
 
 
 def _rank(_: int, job: Job) -> None:
-    from torch_xla_ext.cli._check_cases import cases
+    from torch_xla_ext.cli._check.cases import cases
 
     timeout = datetime.timedelta(seconds=job.timeout)
     try:
