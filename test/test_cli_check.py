@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 
 from torch_xla_ext import cli
+from torch_xla_ext.cli._check.journal import Name
+from torch_xla_ext.cli._check.report import Report
+from torch_xla_ext.cli._check.supervisor import Result
 
 from harness import python, started
 
@@ -84,7 +87,7 @@ def test_a_hang_and_a_crash_are_reported_and_the_rest_go_on():
 def test_wrong_values_fail_and_a_lone_subgroup_points_to_the_option(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(  # The device's broadcast now adds all ranks' data.
         "from torch_xla_ext.hlo.lowering import Lowering\n"
-        "Lowering._only_on = lambda self, replica, x: x"
+        "Lowering._only_on = lambda self, replica, x, elsewhere=None: elsewhere or x"
     )
     out = python(
         *CHECK, "--only", "lowering broadcast", env={"PYTHONPATH": tmp_path}, code=1
@@ -93,6 +96,13 @@ def test_wrong_values_fail_and_a_lone_subgroup_points_to_the_option(tmp_path):
     assert "AssertionError: rank 2 expected [" in out
     assert "Options(subgroups_on_device=False)" in out
     assert out.splitlines()[-1] == "3 failed, 1 ok"  # The untiled group goes over the host.
+
+
+def test_a_fused_case_that_goes_wrong_points_to_the_option():
+    report = Report({}, None)
+    report.results = [Result(Name("fused", "graphs that differ"), "hung")]
+    [advice] = json.loads(report.as_json())["advice"]
+    assert "Options(fuse=False)" in advice
 
 
 def test_ranks_end_when_the_check_is_killed(tmp_path):

@@ -8,10 +8,17 @@ import textwrap
 from torch_xla_ext.cli._check.supervisor import Result
 
 _JSON_VERSION = 1
-_LONE_SUBGROUP_ADVICE = (
-    "A subgroup could not run while the other ranks stayed idle. Send subgroups over the host with "
-    'init_process_group("xlax", pg_options=torch_xla_ext.Options(subgroups_on_device=False)).'
-)
+# For each group of cases that an option can avoid: what went wrong, and the option.
+_ADVICE = {
+    "lone subgroup": (
+        "A subgroup could not run while the other ranks stayed idle. Send subgroups over the host",
+        "subgroups_on_device=False",
+    ),
+    "fused": (
+        "A collective went wrong as part of a larger graph. Run each as its own program",
+        "fuse=False",
+    ),
+}
 
 
 def _is_bad(result: Result) -> bool:
@@ -46,8 +53,12 @@ class Report:
         return 2 if self.problem else int(any(map(_is_bad, self.results)))
 
     def _advice(self) -> list[str]:
-        lone = any(_is_bad(r) and r.name.group == "lone subgroup" for r in self.results)
-        return [_LONE_SUBGROUP_ADVICE] * lone
+        bad = {result.name.group for result in self.results if _is_bad(result)}
+        return [
+            f'{text} with init_process_group("xlax", pg_options=torch_xla_ext.Options({option})).'
+            for group, (text, option) in _ADVICE.items()
+            if group in bad
+        ]
 
     def as_json(self) -> str:
         cases = [
