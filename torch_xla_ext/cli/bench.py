@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,8 @@ from torch_xla_ext.cli._bench import report
 
 FORMAT_VERSION = 1
 _SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
+_RANKS = [sys.executable, "-m", "torch_xla_ext.cli._bench.ranks"]
+_MATMUL_ROUNDS = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _launch(job: dict[str, Any], **variables: str) -> list[dict[str, Any]]:
     """Run a job in fresh ranks. Returns the rows that it finished, even if it then failed."""
     with tempfile.NamedTemporaryFile("r") as rows:
-        command = [
-            sys.executable,
-            "-m",
-            "torch_xla_ext.cli._bench.ranks",
-            json.dumps(job),
-            rows.name,
-        ]
+        command = [*_RANKS, json.dumps(job), rows.name]
         # Gloo greets on stdout, which is for the table.
         ended = subprocess.run(command, env=os.environ | variables, stdout=subprocess.DEVNULL)
         found = [json.loads(line) for line in rows]
@@ -48,16 +45,25 @@ def _launch(job: dict[str, Any], **variables: str) -> list[dict[str, Any]]:
     return found
 
 
-def _matmul_target() -> list[dict[str, Any]]:
+def _matmul_target() -> dict[str, Any]:
     """Two devices cannot share a process, so they take turns in processes of their own."""
-    times: dict[str, list[float]] = {"MULTICPU": [], "CPU": []}
-    for device in [*times] * 3:
-        for row in _launch({"kind": "matmul"}, PJRT_DEVICE=device, CPU_NUM_DEVICES="1"):
-            if "failure" in row:
-                return [row]
-            times[device].append(row["seconds"])
-    ours, theirs = (sorted(taken)[1] for taken in times.values())
-    return [report.target("matmul-heavy step, one rank", "PJRT_DEVICE=CPU", ours, theirs, 1.1)]
+
+    def start(device: str) -> subprocess.Popen[bytes]:
+        env = os.environ | {"PJRT_DEVICE": device, "CPU_NUM_DEVICES": "1"}
+        return subprocess.Popen(_RANKS, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+
+    def step(process: subprocess.Popen[bytes]) -> float:
+        assert process.stdin and process.stdout
+        process.stdin.write(b"\n")
+        return float(process.stdout.readline())
+
+    try:
+        with start("MULTICPU") as device, start("CPU") as stock:
+            rounds = [(step(device), step(stock)) for _ in range(_MATMUL_ROUNDS)]
+    except (OSError, ValueError):
+        return {"failure": "a process of the matmul step ended early"}
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    return report.target("matmul-heavy step, one rank", "PJRT_DEVICE=CPU", ours, theirs, 1.1)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -77,7 +83,7 @@ def main(args: argparse.Namespace) -> int:
         for count in [2] if args.targets else args.n:
             rows += _launch(job, CPU_NUM_DEVICES=str(count))
         if args.targets and args.only in "matmul-heavy step":
-            rows += _matmul_target()
+            rows.append(_matmul_target())
     failures = [row["failure"] for row in rows if "failure" in row]
     rows = [row for row in rows if "failure" not in row]
     if not rows and not failures:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import random
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +18,8 @@ from torch_xla_ext.cli._bench.report import Row, target
 from torch_xla_ext.cli._bench.timing import Clock
 
 _Run = Callable[[], object]
+# Many short rounds, so that a noisy machine slows both sides alike.
+_RACE_SECONDS = 10
 
 
 def _training_step(group: Any, region: Callable[[], Any] = contextlib.nullcontext) -> _Run:
@@ -76,9 +77,9 @@ def measure(clock: Clock, groups: dict[str, Any], only: str) -> Iterator[Row]:
             1,
             "peak_bytes",
         ),
-        ("all_reduce, 4 MiB", part(moving, "all_reduce"), "xm", 1.25, 20, None),
-        ("scatter, 4 MiB", part(moving, "scatter"), "xla", 1.1, 20, None),
-        ("gather, 4 MiB", part(moving, "gather"), "xla", 1.1, 20, None),
+        ("all_reduce, 4 MiB", part(moving, "all_reduce"), "xm", 1.25, 10, None),
+        ("scatter, 4 MiB", part(moving, "scatter"), "xla", 1.1, 10, None),
+        ("gather, 4 MiB", part(moving, "gather"), "xla", 1.1, 10, None),
         ("DDP step", part(training, contextlib.nullcontext), "xla", 1.15, 3, None),
         ("DDP step in fused()", part(training, fused), "xla", 1.05, 3, "executions"),
     ]
@@ -91,17 +92,16 @@ def measure(clock: Clock, groups: dict[str, Any], only: str) -> Iterator[Row]:
             ours, theirs = (clock.one_call(run)[also] for run in runs)
             label, unit = ("peak memory", "B") if also == "peak_bytes" else (also, "")
             yield target(f"{name}: {label}", peer, ours, theirs, 1, unit)
-        ours, theirs = clock.race(runs, [calls, calls], 21)
+        a_round = calls * sum(clock.race(runs, [calls, calls], 1))
+        ours, theirs = clock.race(runs, [calls, calls], max(int(_RACE_SECONDS / a_round), 11))
         yield target(name, peer, ours, theirs, limit)
 
 
-def matmul_seconds() -> float:
+def matmul_times() -> Iterator[float]:
     x, weight = torch.randn(1024, 1024).to("xla"), (torch.randn(1024, 1024) / 32).to("xla")
-    times = []
-    for _ in range(15):
+    while True:
         start = time.perf_counter()
         for _ in range(4):
             x = (x @ weight).tanh()
         work.settle()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[3:])
+        yield time.perf_counter() - start
