@@ -121,19 +121,24 @@ def test_without_checks(rank, world):
     assert gathered == [0, 1]
 
 
-@on_ranks(3, env={"XLA_FLAGS": "--xla_dump_to={dir}/hlo{rank} --xla_dump_hlo_as_text"})
+@on_ranks(3)
 def test_all_roots_and_ranks_share_one_program(rank, world):
+    from jaxlib import _jax
+
+    from torch_xla_ext.multicpu import runtime
+
+    def record(form, code, options, compile=runtime.compile_program):
+        (shared_dir() / f"hlo{rank}").write_text(_jax.XlaComputation(code).as_hlo_text())
+        return compile(form, code, options)
+
+    runtime.compile_program = record
     for name, opcode in [("scatter", " reduce-scatter("), ("gather", " all-gather(")]:
         before = compiles()
         for root in range(world):
             catalog.verify(name, root=root)
         assert compiles() == before + 1
         dist.barrier()
-        dumps = [
-            sorted((shared_dir() / f"hlo{r}").glob("*before_optimizations.txt"))
-            for r in range(world)
-        ]
-        [program] = {files[-1].read_text() for files in dumps}
+        [program] = {(shared_dir() / f"hlo{r}").read_text() for r in range(world)}
         assert opcode in program
         dist.barrier()
 

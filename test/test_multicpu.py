@@ -6,7 +6,6 @@ import gc
 import json
 import os
 import signal
-import socket
 import time
 import warnings
 from pathlib import Path
@@ -452,14 +451,29 @@ def test_opinfo_samples_equal_the_stock_device(part):
     print(f"{len(accepted)} samples of {len(operators)} operators are equal")
 
 
-@on_ranks(2)
-def test_a_small_reduce_scatter_leaves_the_send_buffers_large(rank, world):
-    """With the 4 KiB that Gloo leaves, later collectives wait for delayed acknowledgements."""
-    from torch_xla_ext.multicpu import runtime
+@on_ranks(2, env={"XLA_FLAGS": "--xla_dump_to={dir}/hlo{rank}"})
+def test_large_reduce_scatters_are_right_every_time(rank, world):
+    """XLA:CPU's own is wrong in a few runs of a hundred, so no program may be left with one."""
+    x, due = torch.full((2, 4 << 20), rank + 2.0).to("xla"), torch.full((1, 4 << 20), 5.0)
+    for _ in range(15):
+        assert torch.equal(xm.reduce_scatter("sum", x, 1.0, 0, world).cpu(), due)
+        torch_xla.sync()
+    columns = torch.arange(8.0).reshape(2, 4)
+    largest = xm.reduce_scatter("max", (columns - 3 * rank).to("xla"), 1.0, 1, world)
+    same(largest, columns.chunk(2, 1)[rank])
+    several = [torch.full((size,), rank + 2.0).to("xla") for size in (4, 6)]
+    same(torch.cat(xm.reduce_scatter("sum", several, 1.0, 0, world, pin_layout=False)), [5] * 5)
+    same(torch.cat(xm.all_gather(several, pin_layout=False))[[0, 4, 8, 14]], [2, 3, 2, 3])
+    dumps = (shared_dir() / f"hlo{rank}").glob("*after_optimizations.txt")
+    programs = "".join(dump.read_text() for dump in dumps)
+    assert " all-to-all(" in programs and " reduce-scatter(" not in programs
 
-    out = torch.zeros(1).to("xla")
-    dist.reduce_scatter_tensor(out, torch.ones(2).to("xla"))
-    same(out, [2])
-    sockets = runtime._runtime.cluster._gloo_sockets()
-    sizes = [sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) for sock in sockets]
-    assert sizes and min(sizes) >= 256 << 10
+
+@on_ranks(2, backend=None, env={"CPU_NUM_DEVICES": 4})
+def test_a_reduce_scatter_under_spmd(rank, world):
+    xr.use_spmd()
+    xs.set_global_mesh(xs.Mesh(list(range(4)), (1, 4)))
+    values = torch.arange(64.0).reshape(8, 8)
+    x = xs.enable_manual_sharding(values.to("xla"), (None, None)).global_tensor
+    x = torch_xla._XLAC._xla_spmd_reduce_scatter("sum", x, 1.0, 0, 4, [[0, 1, 2, 3]])
+    same(xs.disable_manual_sharding(x, (1, None), (8, 8)).global_tensor, values * 4)

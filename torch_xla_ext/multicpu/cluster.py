@@ -17,7 +17,6 @@ from torch_xla_ext import _net, _roll_call, _stores
 from torch_xla_ext.multicpu.layout import Layout
 
 START_SECONDS = 600.0
-_SEND_BUFFER_BYTES = 2 << 20
 _Address = tuple[str, int]
 
 
@@ -164,36 +163,17 @@ class Cluster:
                     raise ConnectionError(f"process {peer} left before it joined the collective")
         self._met.add(name)
 
-    def _gloo_sockets(self) -> Iterator[socket.socket]:
-        """The device's connections, and no others."""
-        for sock in _tcp_sockets():
-            try:
-                ends = {sock.getsockname()[:2], sock.getpeername()[:2]}
-            except OSError:  # Not connected.
-                continue
-            if ends & self._gloo_listeners:
-                yield sock
-
-    def restore_send_buffers(self) -> None:
-        """Call after a program's first run.
-
-        Gloo's reduce-scatter shrinks a socket's send buffer to its largest message so far. After a
-        small one, every larger collective would stall for 40 ms at a time, on delayed ACKs.
-        """
-        for sock in self._gloo_sockets():
-            if sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) < _SEND_BUFFER_BYTES:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-
     def sever(self, reason: str) -> None:
-        """Shut the device's Gloo connections: collectives on them then fail.
+        """Shut the device's Gloo connections, and no others: collectives on them then fail.
 
         A stuck collective has no timeout, and only a dead process's neighbours notice it. Each
         process that fails severs in turn, so the failure reaches all of them.
         """
         self.severed = self.severed or reason
-        for sock in self._gloo_sockets():
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
+        for sock in _tcp_sockets():
+            with contextlib.suppress(OSError):  # Not connected.
+                if {sock.getsockname()[:2], sock.getpeername()[:2]} & self._gloo_listeners:
+                    sock.shutdown(socket.SHUT_RDWR)
 
     def leave(self, linger: float) -> None:
         """Process 0 stays up to `linger` seconds for peers that have yet to connect a group."""

@@ -34,7 +34,6 @@ class Program:
 
     def __init__(self, client: Any, module: bytes, options: bytes) -> None:
         self.id = next(_ids)
-        self.is_new = True  # Until it has run.
         self._client = client
         self._options = options
         self._stablehlo = translate.to_stablehlo(module)

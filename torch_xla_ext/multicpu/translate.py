@@ -5,12 +5,13 @@ import re
 from jaxlib import _jax
 
 from torch_xla_ext import _protobuf as pb
+from torch_xla_ext.multicpu import rewrite
 
 # Field numbers in XLA's hlo.proto and xla_data.proto.
 _MODULE_COMPUTATIONS, _MODULE_SIGNATURE, _MODULE_ALIASES, _MODULE_DONORS = 3, 4, 8, 18
 _INSTRUCTIONS = 2
 _NAME, _OPCODE, _SHAPE, _ID, _OPERANDS = 1, 2, 3, 35, 36
-_ELEMENT_TYPE, _DIMENSIONS, _LAYOUT = 2, 3, 5
+_ELEMENT_TYPE, _DIMENSIONS, _TUPLE_SHAPES, _LAYOUT = 2, 3, 4, 5
 
 _COLLECTIVES = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
 
@@ -50,33 +51,43 @@ def _with_scalar_indices(computation: bytes) -> bytes:
     return pb.replace(computation, (_INSTRUCTIONS, result))
 
 
+def _with_single_operands(computation: bytes) -> bytes:
+    """Make a tuple of reduce-scatters of one that has several operands, as StableHLO requires."""
+    if b"reduce-scatter" not in computation:
+        return computation
+    result = []
+    for instruction in pb.submessages(computation, _INSTRUCTIONS):
+        shapes = pb.submessages(pb.submessage(instruction, _SHAPE), _TUPLE_SHAPES)
+        if shapes and pb.submessage(instruction, _OPCODE) == b"reduce-scatter":
+            singles: list[int] = []
+            for shape, operand in zip(shapes, pb.integers(instruction, _OPERANDS), strict=True):
+                singles.append(pb.integer(instruction, _ID) + ((len(singles) + 1) << 20))
+                name = f"reduce-scatter.{singles[-1]}"
+                fields = (_NAME, name), (_SHAPE, shape), (_ID, singles[-1]), (_OPERANDS, operand)
+                result.append(pb.replace(instruction, *fields))
+            kept = [(field, pb.submessage(instruction, field)) for field in (_NAME, _SHAPE)]
+            instruction = pb.encode(
+                *kept, (_OPCODE, "tuple"), (_ID, pb.integer(instruction, _ID)), (_OPERANDS, singles)
+            )
+        result.append(instruction)
+    return pb.replace(computation, (_INSTRUCTIONS, result))
+
+
 def _positions(entries: list[bytes], number_field: int, index_field: int) -> list[int]:
     """The argument that each entry names. Very long argument lists come as one tuple."""
     return [(pb.integers(e, index_field) or [pb.integer(e, number_field)])[0] for e in entries]
 
 
-def _with_donors(stablehlo: bytes, donors: list[int]) -> bytes:
-    from jax.interpreters import mlir
-
-    ir = mlir.ir
-    with mlir.make_ir_context():
-        module = ir.Module.parse(stablehlo)
-        main = ir.SymbolTable(module.operation)["main"]
-        if "arg_attrs" in main.attributes:
-            marks = [{a.name: a.attr for a in ir.DictAttr(d)} for d in main.attributes["arg_attrs"]]
-        else:
-            marks = [{} for _ in main.arguments]
-        for position in donors:
-            marks[position]["jax.buffer_donor"] = ir.BoolAttr.get(True)
-        main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(m) for m in marks])
-        return bytes(mlir.module_to_bytecode(module))
-
-
 def to_stablehlo(module: bytes) -> bytes:
-    computations = [_with_scalar_indices(c) for c in pb.submessages(module, _MODULE_COMPUTATIONS)]
+    computations = [
+        _with_scalar_indices(_with_single_operands(c))
+        for c in pb.submessages(module, _MODULE_COMPUTATIONS)
+    ]
     stablehlo = _jax.mlir.hlo_to_stablehlo(pb.replace(module, (_MODULE_COMPUTATIONS, computations)))
     donors = _positions(pb.submessages(pb.submessage(module, _MODULE_DONORS), 1), 1, 2)
-    return _with_donors(stablehlo, donors) if donors else bytes(stablehlo)
+    if donors or b"reduce-scatter" in module:
+        return rewrite.apply(stablehlo, donors)
+    return bytes(stablehlo)
 
 
 def donated_arguments(optimized: bytes) -> list[int]:

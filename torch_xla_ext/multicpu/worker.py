@@ -44,9 +44,6 @@ class Worker(threading.Thread):
                     for name, processes in program.meetings.items():
                         cluster.meet(name, processes)
                 self._execute(program.executable(job.devices), job)
-                if cluster and program.is_new:
-                    cluster.restore_send_buffers()
-                program.is_new = False
                 return None
             except Exception as error:
                 failure = (cluster and cluster.severed) or f"MULTICPU execution failed: {error}"
