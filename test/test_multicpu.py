@@ -467,6 +467,8 @@ def test_large_reduce_scatters_are_right_every_time(rank, world):
     dumps = (shared_dir() / f"hlo{rank}").glob("*after_optimizations.txt")
     programs = "".join(dump.read_text() for dump in dumps)
     assert " all-to-all(" in programs and " reduce-scatter(" not in programs
+    given = min((shared_dir() / f"hlo{rank}").glob("multicpu_*")).read_text()
+    assert "version 1" in given and " reduce-scatter(" in given
 
 
 @on_ranks(2, backend=None, env={"CPU_NUM_DEVICES": 4})

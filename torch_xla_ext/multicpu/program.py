@@ -3,6 +3,9 @@
 import hashlib
 import itertools
 import math
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +29,16 @@ def _output_shapes(module: bytes) -> list[tuple[int, tuple[int, ...], int]]:
     return found
 
 
+def _dump(module: bytes, number: int) -> None:
+    """XLA's own dumps show a reduce-scatter only after its replacement, so add the original."""
+    flag = re.search(r"--xla_dump_to=(\S+)", os.environ.get("XLA_FLAGS", ""))
+    if flag and flag[1] != "-" and b"reduce-scatter" in module:
+        os.makedirs(flag[1], exist_ok=True)
+        text = _jax.XlaComputation(module).as_hlo_text()
+        path = Path(flag[1], f"multicpu_{number:04}.before_optimizations.txt")
+        path.write_text(f"// As torch_xla gave it to MULTICPU. Dump version 1.\n{text}")
+
+
 class Program:
     """The bridge reads `id`, `optimized_module`, `outputs` and `donated`.
 
@@ -36,6 +49,7 @@ class Program:
         self.id = next(_ids)
         self._client = client
         self._options = options
+        _dump(module, self.id)
         self._stablehlo = translate.to_stablehlo(module)
         devices = client.devices()
         spmd = _jax.CompileOptions.ParseFromString(options).num_partitions > 1
