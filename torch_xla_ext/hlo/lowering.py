@@ -113,10 +113,10 @@ class Lowering:
         b, size, multiple = self._b, x.size // self._ranks, carrier.row_multiple(x.type)
         fits = x.dims[-1] % LANES == 0 and size % (multiple * x.dims[-1]) == 0
         columns, rows = x.dims[-1] if fits else LANES, x.dims[0] // self._ranks
-        pieces = []
+        padding, pieces = -size % (multiple * columns), []
         for rank in range(self._ranks):
             part = b.slice(x, rank * rows, rows)
-            if padding := -size % (multiple * columns):
+            if padding:
                 part = b.pad(b.rows(part), size + padding)
             pieces += carrier.encode(b, b.rows(part, (columns,)))
         floats = b.concatenate([self._only_on(root_replica, piece) for piece in pieces])

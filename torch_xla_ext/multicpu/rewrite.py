@@ -8,24 +8,29 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 
-def apply(code: bytes, donors: list[int]) -> bytes:
+def apply(code: bytes, donors: list[int], has_reduce_scatter: bool) -> bytes:
     """Mark the arguments that may be donated, and replace each reduce-scatter."""
     with mlir.make_ir_context():
         module = ir.Module.parse(code)
         if donors:
             _mark_donors(ir.SymbolTable(module.operation)["main"], donors)
-        found = []
-
-        def collect(operation: Any) -> Any:
-            if operation.name == "stablehlo.reduce_scatter":
-                found.append(operation)
-            return ir.WalkResult.ADVANCE
-
-        module.operation.walk(collect)
-        for operation in found:
+        for operation in _reduce_scatters(module) if has_reduce_scatter else ():
             with ir.InsertionPoint(operation), operation.location:
                 _replace_reduce_scatter(operation)
         return bytes(mlir.module_to_bytecode(module))
+
+
+def _reduce_scatters(module: Any) -> list[Any]:
+    """Calls into Python for each operation of the module."""
+    found = []
+
+    def collect(operation: Any) -> Any:
+        if operation.name == "stablehlo.reduce_scatter":
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(collect)
+    return found
 
 
 def _mark_donors(main: Any, donors: list[int]) -> None:

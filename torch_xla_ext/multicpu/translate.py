@@ -85,8 +85,9 @@ def to_stablehlo(module: bytes) -> bytes:
     ]
     stablehlo = _jax.mlir.hlo_to_stablehlo(pb.replace(module, (_MODULE_COMPUTATIONS, computations)))
     donors = _positions(pb.submessages(pb.submessage(module, _MODULE_DONORS), 1), 1, 2)
-    if donors or b"reduce-scatter" in module:
-        return rewrite.apply(stablehlo, donors)
+    has_reduce_scatter = b"reduce-scatter" in module
+    if donors or has_reduce_scatter:
+        return rewrite.apply(stablehlo, donors, has_reduce_scatter)
     return bytes(stablehlo)
 
 
