@@ -23,17 +23,17 @@ test-slow: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 soak: $(VENV)/.dev
-	$(BIN)/python test/soak.py
+	PYTHONPATH=test $(BIN)/python benchmarks/soak.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/xlax bench --targets --out build/bench
 	$(BIN)/xlax bench --out build/bench
 
 profile: $(VENV)/.dev
-	$(BIN)/python test/call_profile.py
+	$(BIN)/python benchmarks/call_profile.py
 
 tpu-costs: $(VENV)/.dev
-	$(BIN)/python test/tpu_costs.py
+	$(BIN)/python benchmarks/tpu_costs.py
 
 upstream: $(VENV)/.dev
 	$(BIN)/python upstream/build.py build/upstream

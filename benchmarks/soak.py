@@ -1,4 +1,4 @@
-"""Long runs that CI has no time for: `python test/soak.py [--seed N] [calls] [ranks] [faults]`."""
+"""Long runs that CI has no time for: `make soak ARGS="[--seed N] [calls] [ranks] [faults]"`."""
 
 import argparse
 import collections

@@ -61,7 +61,7 @@ def test_a_plain_s64_reduce_scatter_is_refused(tmp_path):
 
 
 def test_no_lowering_costs_a_tpu_more_than_the_stock_backend():
-    done = python(ROOT / "test/tpu_costs.py", "--json", "v5e:2x2")
+    done = python(ROOT / "benchmarks/tpu_costs.py", "--json", "v5e:2x2")
     rows = json.loads(done.stdout)
     assert len(rows) > 20
     for label, (ours, stock) in rows.items():

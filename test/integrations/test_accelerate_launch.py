@@ -46,14 +46,14 @@ def with_oldest(*arguments):
 
 
 def test_the_oldest_release():
-    with_oldest("test/test_accelerate.py")
+    with_oldest("test/integrations/test_accelerate.py")
 
 
 @pytest.mark.slow
 def test_the_oldest_release_with_training_and_notebooks():
     with_oldest(
-        "test/test_accelerate_training.py",
-        "test/test_trainer.py",
+        "test/integrations/test_accelerate_training.py",
+        "test/integrations/test_trainer.py",
         f"{__file__}::test_notebook_launcher",
     )
 
