@@ -27,3 +27,11 @@ hypothesis.settings.load_profile("seeded")
 def parent_stays_cold():
     yield
     assert not torch_xla._XLAC._xla_runtime_is_initialized(), "use XLA tensors only inside ranks"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def shared_ranks_end_with_their_module():
+    import harness  # Only after its asserts are registered for rewriting.
+
+    yield
+    harness.end_shared_ranks()

@@ -6,6 +6,7 @@ import datetime
 import faulthandler
 import functools
 import inspect
+import itertools
 import logging
 import os
 import pickle
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import pytest
@@ -35,6 +37,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _report(function, rank, folder):
+    try:
+        outcome = pickle.dumps((True, function()))
+    except BaseException:
+        outcome = pickle.dumps((False, traceback.format_exc()))
+    (folder / f"partial{rank}").write_bytes(outcome)
+    (folder / f"partial{rank}").rename(folder / f"outcome{rank}")
+
+
 def _rank_main(function, rank, world, folder, env, init):
     os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Even if pytest is killed.
@@ -47,14 +58,13 @@ def _rank_main(function, rank, world, folder, env, init):
     sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
     logging.basicConfig(force=True)
     faulthandler.register(signal.SIGUSR1, log)
-    try:
+
+    def main():
         if init is not None:
             dist.init_process_group(**init)
-        outcome = pickle.dumps((True, function(rank, world)))
-    except BaseException:
-        outcome = pickle.dumps((False, traceback.format_exc()))
-    (folder / f"partial{rank}").write_bytes(outcome)
-    (folder / f"partial{rank}").rename(folder / f"outcome{rank}")
+        return function(rank, world)
+
+    _report(main, rank, folder)
     time.sleep(3600)  # A rank that left early would look like a failure to its peers.
 
 
@@ -77,22 +87,8 @@ def _collect(pids, folder, awaited, deadline):
     return [results.get(rank) for rank in range(len(pids))]
 
 
-def run_ranks(
-    function,
-    world=2,
-    *,
-    backend="xlax",
-    timeout=40,
-    options=None,
-    env=None,
-    victims=(),
-    deadline=120,
-):
-    """Fork `world` ranks as torchrun would start them; return each `function(rank, world)`.
-
-    With `backend=None` the function creates the group itself. `{rank}` and `{dir}`, a folder that
-    the ranks share, are filled in in the values of `env`. Nobody waits for the `victims`.
-    """
+@contextlib.contextmanager
+def _forked(function, world, *, backend="xlax", timeout=40, options=None, env=None):
     init = backend and {
         "backend": backend,
         "timeout": datetime.timedelta(seconds=timeout),
@@ -122,7 +118,7 @@ def run_ranks(
                     _rank_main(function, rank, world, folder, launcher | (env or {}), init)
                 finally:
                     os._exit(1)
-            return _collect(pids, folder, sorted(set(range(world)) - set(victims)), deadline)
+            yield pids, folder
         finally:
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
@@ -134,19 +130,90 @@ def run_ranks(
                     print(f"--- output of rank {log.name[3:]}\n{text}")
 
 
+def run_ranks(function, world=2, *, victims=(), deadline=120, **settings):
+    """Fork `world` ranks as torchrun would start them; return each `function(rank, world)`.
+
+    With `backend=None` the function creates the group itself. `{rank}` and `{dir}`, a folder that
+    the ranks share, are filled in in the values of `env`. Nobody waits for the `victims`.
+    `backend`, `timeout` and `options` go to `init_process_group`.
+    """
+    with _forked(function, world, **settings) as (pids, folder):
+        return _collect(pids, folder, sorted(set(range(world)) - set(victims)), deadline)
+
+
+def _as_test(test, launch):
+    """What pytest calls: it asks for the arguments of `test` after the rank and the world size."""
+
+    @functools.wraps(test)
+    def wrapper(**fixtures):
+        launch(functools.partial(test, **fixtures))
+
+    parameters = list(inspect.signature(test).parameters.values())
+    wrapper.__signature__ = inspect.Signature(parameters[2:])
+    return wrapper
+
+
 def on_ranks(world=2, **settings):
     """Turn `test(rank, world, *fixtures)` into a test that `run_ranks` runs."""
+    return lambda test: _as_test(test, lambda bound: run_ranks(bound, world, **settings))
+
+
+_shared_tests = []  # Filled at collection, so every forked rank has the same list.
+_pools = {}
+
+
+def _serve(rank, world):
+    folder = shared_dir()
+    _report(lambda: None, rank, folder)  # The group is up.
+    for number in itertools.count():
+        job = folder / f"job{number}"
+        while not (job / "call").exists():
+            time.sleep(0.01)
+        index, arguments = pickle.loads((job / "call").read_bytes())
+        os.environ["SHARED_DIR"] = str(job)
+        with warnings.catch_warnings():
+            _report(functools.partial(_shared_tests[index], rank, world, **arguments), rank, job)
+
+
+def _pool(world, deadline, settings):
+    """A generator that owns ranks, and runs on them each call that is sent to it."""
+    with _forked(_serve, world, **settings) as (pids, folder):
+        _collect(pids, folder, range(world), deadline)
+        for number in itertools.count():
+            call = yield
+            (job := folder / f"job{number}").mkdir()
+            (job / "partial").write_bytes(pickle.dumps(call))
+            (job / "partial").rename(job / "call")
+            _collect(pids, job, range(world), deadline)
+
+
+def on_shared_ranks(world=2, *, deadline=120, **settings):
+    """Like `on_ranks`, but a module's tests with equal settings take turns on the same ranks.
+
+    It saves a start-up for each test. Such a test must leave the ranks usable, must not count on
+    what ran before it, and takes only arguments that pickle. A failure ends the ranks, so the next
+    test gets new ones.
+    """
+    key = repr((world, deadline, settings))
 
     def decorate(test):
-        @functools.wraps(test)
-        def wrapper(**fixtures):
-            run_ranks(functools.partial(test, **fixtures), world, **settings)
+        index = len(_shared_tests)
+        _shared_tests.append(test)
 
-        parameters = list(inspect.signature(test).parameters.values())
-        wrapper.__signature__ = inspect.Signature(parameters[2:])
-        return wrapper
+        def launch(bound):
+            if (pool := _pools.pop(key, None)) is None:
+                next(pool := _pool(world, deadline, settings))
+            pool.send((index, bound.keywords))
+            _pools[key] = pool
+
+        return _as_test(test, launch)
 
     return decorate
+
+
+def end_shared_ranks():
+    while _pools:
+        _pools.popitem()[1].close()
 
 
 def shared_dir():
