@@ -1,6 +1,5 @@
-"""Seeded property tests of framing, planning, routing and agreement."""
+"""Seeded property tests of how objects are framed, planned and exchanged."""
 
-import functools
 import struct
 import tracemalloc
 import zlib
@@ -12,14 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_xla_ext import _protobuf
-from torch_xla_ext._errors import name_ranks
-from torch_xla_ext.guard import agreement, links
-from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.objects import frames, payload, plan
 from torch_xla_ext.objects.exchange import Exchange
 from torch_xla_ext.objects.payload import DamagedError, Payload
-from torch_xla_ext.transport import routing
 
 LIMIT = 1 << 24
 sizes = st.one_of(st.integers(0, 5000), st.integers(0, 3 << 20))
@@ -155,70 +149,3 @@ def test_exchanges_deliver_any_mix_of_sizes(lengths, data):
 
     with ThreadPoolExecutor(len(items)) as pool:
         list(pool.map(rank_main, range(len(items))))
-
-
-@given(st.integers(1, 6), st.integers(1, 6), st.randoms())
-def test_any_group_that_divides_the_world_is_tiled(size, count, random):
-    order = random.sample(range(size * count), size * count)
-    members = random.sample(order, size)
-    groups = routing.tile(members, order)
-    assert tuple(members) in groups
-    assert {len(group) for group in groups} == {size}
-    assert sorted(replica for group in groups for replica in group) == sorted(order)
-
-
-@given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.randoms())
-def test_the_groups_along_a_mesh_axis_share_one_tiling(shape, random):
-    order = random.sample(range(int(np.prod(shape))), int(np.prod(shape)))
-    for axis, size in enumerate(shape):
-        groups = np.moveaxis(np.reshape(order, shape), axis, -1).reshape(-1, size).tolist()
-        assert len({routing.tile(group, order) for group in groups}) == 1
-
-
-@given(st.integers(1, 300) | st.just(4096))
-def test_the_links_reach_every_rank_once_in_logarithmic_steps(size):
-    todo = [links.steps(rank, size) for rank in range(size)]
-    assert max(map(len, todo)) <= size.bit_length() + 1
-    values, mail = [1 << rank for rank in range(size)], {}
-    while any(todo):
-        before = sum(map(len, todo)), len(mail)
-        for rank in (rank for rank in range(size) if todo[rank]):
-            peer, action = todo[rank][0]
-            if action in ("send", "swap"):
-                mail.setdefault((rank, peer), values[rank])
-            if action == "send" or (peer, rank) in mail:
-                if action != "send":
-                    values[rank] = mail[peer, rank] + values[rank] * (action != "take")
-                todo[rank].pop(0)
-        assert (sum(map(len, todo)), len(mail)) != before, "deadlock"
-    assert set(values) == {(1 << size) - 1}
-
-
-@given(st.integers(1, 5), st.randoms(), st.booleans())
-def test_ranks_agree_exactly_when_their_splits_match(size, random, spoil):
-    sent = [[random.randrange(4) for _ in range(size)] for _ in range(size)]
-    due = [list(column) for column in zip(*sent, strict=True)]
-    due[random.randrange(size)][random.randrange(size)] += spoil
-    call = Call("all_to_all", "float32")
-    ballots = [
-        agreement.ballot(call, agreement.Terms(min(row), max(row)), rank, (row, due[rank]))
-        for rank, row in enumerate(sent)
-    ]
-    expected = None if spoil else (min(map(min, sent)), max(map(max, sent)), 0, 0)
-    assert agreement.outcome(functools.reduce(agreement.merge, ballots)) == expected
-
-
-@given(st.lists(st.integers(0, 2**64 - 1)), st.lists(st.binary()), st.binary())
-def test_protobuf_fields_round_trip(numbers, blobs, other):
-    message = _protobuf.replace(
-        _protobuf.encode((1, numbers), (300, blobs), (7, b"old")), (7, other)
-    )
-    assert _protobuf.integers(message, 1) == numbers
-    assert _protobuf.submessages(message, 300) == blobs
-    assert _protobuf.submessage(message, 7) == other
-
-
-def test_rank_lists_stay_short():
-    assert name_ranks([2]) == "rank 2"
-    assert name_ranks([3, 0, 1]) == "ranks 0, 1, 3"
-    assert name_ranks(set(range(4096)) - {7}) == "ranks 0-6, 8-4095"

@@ -1,0 +1,16 @@
+"""Reading and writing protobuf fields."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torch_xla_ext import _protobuf
+
+
+@given(st.lists(st.integers(0, 2**64 - 1)), st.lists(st.binary()), st.binary())
+def test_protobuf_fields_round_trip(numbers, blobs, other):
+    message = _protobuf.replace(
+        _protobuf.encode((1, numbers), (300, blobs), (7, b"old")), (7, other)
+    )
+    assert _protobuf.integers(message, 1) == numbers
+    assert _protobuf.submessages(message, 300) == blobs
+    assert _protobuf.submessage(message, 7) == other
