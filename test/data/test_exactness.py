@@ -24,7 +24,7 @@ from torch.utils.data import (
 from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 from torch_xla_ext.data import randomness
 
-from harness import on_ranks
+from harness import on_shared_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -75,7 +75,7 @@ def augmented(item):
     return item, random.random(), np.random.default_rng().random(), os.getpid()
 
 
-@on_ranks()
+@on_shared_ranks()
 def test_shards_that_do_not_say_so_are_not_split_again(rank, world):
     part = range(rank, 8, world)
     paths = [Path(str(i)) for i in part]
@@ -94,7 +94,9 @@ def test_shards_that_do_not_say_so_are_not_split_again(rank, world):
         with pytest.warns(UserWarning, match="hold different data"):
             assert sorted(gathered(loader)) == list(range(8))
 
-    # The same samples in another order: each rank reads all, so none is lost.
+
+@on_shared_ranks()
+def test_the_same_samples_in_another_order_are_all_read(rank, world):
     order = list(range(8))[:: -1 if rank else 1]
     stream = Generated(lambda: iter(order[2:6] + order[:2] + order[6:]))
     for data in (order, Subset(range(8), order), Loaded(order), stream):
@@ -102,36 +104,56 @@ def test_shards_that_do_not_say_so_are_not_split_again(rank, world):
             assert sorted(gathered(DataLoader(data, 2))) == sorted(order * 2)
 
 
-@on_ranks()
-def test_equal_data_is_split_whatever_is_random(rank, world):
+@on_shared_ranks()
+def test_comparing_the_data_leaves_the_random_state_alone(rank, world):
+    random.seed(rank)
+    before = random.getstate()
+    ShardedDeviceLoader(DataLoader(Loaded(range(9), augmented)), "xla")
+    assert random.getstate() == before
+
+
+@on_shared_ranks()
+def test_equal_data_is_split_despite_random_augmentation(rank, world):
     def in_a_worker(item):
         assert get_worker_info() is not None
         return augmented(item)
 
     random.seed(rank)
-    before = random.getstate()
-    ShardedDeviceLoader(DataLoader(Loaded(range(9), augmented)), "xla")
-    assert random.getstate() == before
     for load, workers in ((augmented, 0), (in_a_worker, 1)):
         loader = DataLoader(Loaded(range(9), load), 2, collate_fn=firsts, num_workers=workers)
         assert gathered(loader) == list(range(9))
 
+
+@on_shared_ranks()
+def test_a_random_sampler_is_drawn_once(rank, world):
+    random.seed(rank)
     some = Chosen(lambda: random.sample(range(1000), 6))
     assert len(set(seen := gathered(DataLoader(range(1000), 2, sampler=some)))) == len(seen) == 6
     assert some.epochs == 1
+
+
+@on_shared_ranks()
+def test_a_sampler_with_a_private_generator_follows_rank_0(rank, world):
     private = Chosen(lambda: random.Random(rank).sample(range(9), 9))
     order = random.Random(0).sample(range(9), 9)
     assert gathered(DataLoader(range(9), 2, sampler=private)) == order
 
+
+@on_shared_ranks()
+def test_a_sampler_that_cannot_be_copied_is_split_with_a_warning(rank, world):
     with pytest.warns(UserWarning, match="cannot tell .* a copy of the sampler raised TypeError"):
         assert gathered(DataLoader(range(9), 2, sampler=(i for i in range(9)))) == list(range(9))
+
+
+@on_shared_ranks()
+def test_samples_that_change_are_split_with_a_warning(rank, world):
     noisy = Loaded(range(9), lambda i: i + np.random.default_rng().random() / 2)
     with pytest.warns(UserWarning, match="cannot tell .* the samples change"):
         assert list(map(int, gathered(DataLoader(noisy, 2)))) == list(range(9))
 
 
-@on_ranks()
-def test_a_collate_fn_that_sorts(rank, world):
+@on_shared_ranks()
+def test_a_collate_fn_that_sorts_loses_no_sample(rank, world):
     def descending(items):
         return torch.tensor(sorted(items, reverse=True))
 
@@ -161,14 +183,17 @@ def test_a_collate_fn_that_sorts(rank, world):
             loader = DataLoader(data, collate_fn=collate, **settings)
             assert sorted(gathered(loader, results)) == list(range(7))
 
+
+@on_shared_ranks()
+def test_equal_samples_need_a_collate_fn_that_keeps_the_order(rank, world):
     equal = [0, 0, 0, 0, 1, 1, 2]  # Rank 1 has two equal samples besides the copy.
     assert gathered(DataLoader(equal, 4, collate_fn=torch.tensor)) == equal
     with pytest.raises(ValueError if rank else CollectiveError, match="keep the order"):
         gathered(DataLoader(equal, 4, collate_fn=lambda items: torch.tensor(sorted(items))))
 
 
-@on_ranks()
-def test_lists_that_look_like_columns(rank, world):
+@on_shared_ranks()
+def test_rows_are_told_from_columns(rank, world):
     # Two classes, and the last step has two rows on each rank.
     loader = ShardedDeviceLoader(DataLoader(range(12), 4), "xla")
     for ids, batch in zip(torch.arange(12).split(8), loader, strict=True):
@@ -180,12 +205,18 @@ def test_lists_that_look_like_columns(rank, world):
         assert loader.gather(scores.tolist()) == expected
         assert loader.gather(scores.T.tolist()) == both
 
+
+@on_shared_ranks()
+def test_a_list_that_may_be_rows_or_columns_is_refused(rank, world):
     loader = ShardedDeviceLoader(DataLoader(range(4), 2), "xla")
     for batch in loader:
         with pytest.raises(ValueError, match=r"cannot tell whether x\['scores'\] holds"):
             loader.gather({"scores": list(torch.zeros(2, 2))})
         assert [column.tolist() for column in loader.gather((batch, batch))] == [[0, 1, 2, 3]] * 2
 
+
+@on_shared_ranks()
+def test_padding_tells_samples_from_channels(rank, world):
     # Batches for detection. Rank 1's has 3 samples, as many as there are channels and boxes.
     def sample(i):
         return torch.full((3, 5, 5), i), {"boxes": torch.full((3, 4), i)}
@@ -201,14 +232,15 @@ def test_lists_that_look_like_columns(rank, world):
     torch.testing.assert_close(batch, expected, check_device=False)
 
 
-@on_ranks()
-def test_a_distributed_sampler_in_any_loader(rank, world):
-    class Own(DataLoader):
-        skip = 0
+class Own(DataLoader):
+    skip = 0
 
-        def __iter__(self):
-            return iter(list(super().__iter__())[self.skip :])
+    def __iter__(self):
+        return iter(list(super().__iter__())[self.skip :])
 
+
+@on_shared_ranks()
+def test_a_distributed_sampler_is_undone_in_any_loader(rank, world):
     sampler = DistributedSampler(range(7), shuffle=False)
     for loader in (
         Own(range(7), 2, sampler=sampler),
@@ -219,20 +251,27 @@ def test_a_distributed_sampler_in_any_loader(rank, world):
     ready = torch.arange(13).split(2)
     assert gathered(DataLoader(ready, None, sampler=sampler)) == list(range(13))
 
-    resumed = Own(range(7), 2, sampler=sampler)
-    resumed.skip = 1
-    for loader, expected, text in (
-        (resumed, [4, 5, 6, 0], "may keep it"),
-        (Own(range(7), 2, sampler=sampler, collate_fn=torch.tensor), list(range(7)), "sorts"),
-    ):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert gathered(loader) == expected
-        assert sum(text in str(each.message) for each in caught) == rank
+
+@pytest.mark.parametrize(
+    ("skip", "collate", "expected", "text"),
+    [(1, None, [4, 5, 6, 0], "may keep it"), (0, torch.tensor, list(range(7)), "sorts")],
+    ids=["resumed", "own collate_fn"],
+)
+@on_shared_ranks()
+def test_the_padded_rank_warns_if_its_padding_is_in_doubt(
+    rank, world, skip, collate, expected, text
+):
+    sampler = DistributedSampler(range(7), shuffle=False)
+    loader = Own(range(7), 2, sampler=sampler, collate_fn=collate)
+    loader.skip = skip
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert gathered(loader) == expected
+    assert sum(text in str(each.message) for each in caught) == rank
 
 
-@on_ranks()
-def test_streams_stay_alike_or_fail(rank, world):
+@on_shared_ranks()
+def test_a_stream_stays_alike_beside_another_loader(rank, world):
     def augment(item):
         for _ in range(3):
             random.random()
@@ -251,6 +290,9 @@ def test_streams_stay_alike_or_fail(rank, world):
         seen += stream.gather(batch.tolist())
     assert sorted(seen) == list(range(40))
 
+
+@on_shared_ranks()
+def test_streams_that_part_fail(rank, world):
     def parting():
         yield from range(4)
         yield from random.Random(rank).sample(range(4, 40), 36)

@@ -1,0 +1,77 @@
+"""Data sets and checks that the tests of ShardedDeviceLoader share."""
+
+import random
+import time
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+)
+
+from torch_xla_ext import ShardedDeviceLoader
+
+
+def sharded(data, batch_size=2, **settings):
+    return ShardedDeviceLoader(DataLoader(data, batch_size, **settings), "xla")
+
+
+def everyones(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def epoch(loader):
+    """This rank's batches and the gathered samples. All ranks must have seen the same shapes."""
+    mine, gathered = [], []
+    for batch in loader:
+        assert batch.is_xla
+        mine.append(batch.tolist())
+        gathered += loader.gather(batch.cpu()).tolist()
+    summary = [len(batch) for batch in mine], gathered
+    assert everyones(summary) == [summary] * dist.get_world_size()
+    return mine, gathered
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def seed(value):
+    torch.manual_seed(value)
+    random.seed(value)
+    np.random.seed(value)
+
+
+class Numbers(IterableDataset):
+    """`shuffle(n)` picks the next of the n items that are left."""
+
+    def __init__(self, items, shuffle=None):
+        self.items, self.shuffle = list(items), shuffle
+
+    def __iter__(self):
+        items = list(self.items)
+        while items:  # It draws at every item, not only at the start.
+            yield items.pop(self.shuffle(len(items)) if self.shuffle else 0)
+
+
+class SizedNumbers(Numbers):
+    def __len__(self):
+        return len(self.items)
+
+
+class Computed:
+    def __init__(self, count, function):
+        self.count, self.function = count, function
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.function(index)
