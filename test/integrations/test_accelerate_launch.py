@@ -46,7 +46,11 @@ def with_oldest(*arguments):
 
 
 def test_the_oldest_release():
-    with_oldest("test/integrations/test_accelerate.py")
+    with_oldest(
+        "test/integrations/test_accelerate.py",
+        "test/integrations/test_accelerate_loaders.py",
+        "test/integrations/test_accelerate_accumulation.py",
+    )
 
 
 @pytest.mark.slow

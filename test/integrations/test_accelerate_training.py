@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
-from harness import compiles, executions, on_ranks, same
+from harness import compiles, executions, on_shared_ranks, same
 
 
 def start(**options):
@@ -78,34 +78,55 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, weight_decay=0.1)
 
 
-@on_ranks(backend=None)
-def test_training_equals_ddp(rank, world):
-    accelerator, gloo = start(), dist.new_group(backend="gloo")
+def train_beside_ddp(
+    accelerator, style, prepare_optimizer, share=slice(None), ignore=(), **options
+):
+    rank, gloo = dist.get_rank(), dist.new_group(backend="gloo")
+    model = Experts(rank)
+    model._ddp_params_and_buffers_to_ignore = ignore
+    twin = DistributedDataParallel(
+        copy.deepcopy(model), process_group=gloo, find_unused_parameters=True, **options
+    )
+    optimizer = sgd(list(twin.parameters())[share])
+    expected = train(twin, optimizer, rank, style, nn.utils.clip_grad_norm_)
 
-    def check(style, prepare_optimizer, share=slice(None), ignore=(), **options):
-        model = Experts(rank)
-        model._ddp_params_and_buffers_to_ignore = ignore
-        twin = DistributedDataParallel(
-            copy.deepcopy(model), process_group=gloo, find_unused_parameters=True, **options
-        )
-        optimizer = sgd(list(twin.parameters())[share])
-        expected = train(twin, optimizer, rank, style, nn.utils.clip_grad_norm_)
+    optimizer = sgd(list(model.parameters())[share])  # Made before the model moves.
+    model = accelerator.prepare(model)
+    if prepare_optimizer:
+        optimizer = accelerator.prepare(optimizer)
+    close(train(model, optimizer, rank, style, accelerator.clip_grad_norm_), expected)
+    assert model.last.weight is model.first.weight and model.first.weight.is_xla
+    return model, optimizer
 
-        optimizer = sgd(list(model.parameters())[share])  # Made before the model moves.
-        model = accelerator.prepare(model)
-        if prepare_optimizer:
-            optimizer = accelerator.prepare(optimizer)
-        close(train(model, optimizer, rank, style, accelerator.clip_grad_norm_), expected)
-        assert model.last.weight is model.first.weight and model.first.weight.is_xla
-        return model, optimizer
 
-    check("closure", False)
-    check("keyword", False)
-    check("clip", True)
-    check("closure", True)
-    model, optimizer = check("plain", True)
+@pytest.mark.parametrize(
+    ("style", "prepare_optimizer"),
+    [("closure", False), ("keyword", False), ("clip", True), ("closure", True), ("plain", True)],
+)
+@on_shared_ranks(backend=None)
+def test_training_equals_ddp(rank, world, style, prepare_optimizer):
+    train_beside_ddp(start(), style, prepare_optimizer)
 
-    # The buffers and the average join the step's one program.
+
+@on_shared_ranks(backend=None)
+def test_ranks_may_optimize_different_parameters(rank, world):
+    train_beside_ddp(start(), "plain", False, share=slice(rank, 8, 2))
+
+
+@on_shared_ranks(backend=None)
+def test_what_ddp_is_told_to_ignore_is_ignored(rank, world):
+    train_beside_ddp(start(), "plain", True, ignore=["norm.bias", "norm.running_mean"])
+
+
+@on_shared_ranks(backend=None)
+def test_broadcast_buffers_can_be_turned_off(rank, world):
+    accelerator = start(kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)])
+    train_beside_ddp(accelerator, "plain", True, broadcast_buffers=False)
+
+
+@on_shared_ranks(backend=None)
+def test_the_buffers_and_the_average_join_the_steps_one_program(rank, world):
+    model, optimizer = train_beside_ddp(start(), "plain", True)
     for _ in range(3):
         before = compiles(), executions()
         model.zero_grad()
@@ -114,27 +135,39 @@ def test_training_equals_ddp(rank, world):
         torch_xla.sync()
     assert (compiles(), executions()) == (before[0], before[1] + 1)
 
-    # One rank can evaluate alone, and a graph outlives a step that updates other layers.
+
+@on_shared_ranks(backend=None)
+def test_one_rank_can_evaluate_alone(rank, world):
+    model, optimizer = train_beside_ddp(start(), "plain", True)
+    model.train()(inputs(rank).to("xla"), rank).square().mean().backward()
+    optimizer.step()
+    torch_xla.sync()
     if rank == 0:
         with torch.no_grad():
             assert model.eval()(inputs(0).to("xla"), 0).isfinite().all().item()
+
+
+@on_shared_ranks(backend=None)
+def test_a_graph_outlives_a_step_that_updates_other_layers(rank, world):
+    model, _ = train_beside_ddp(start(), "plain", True)
     hidden = model.train().norm(inputs(rank).to("xla"))
     sgd(model.experts[2].parameters()).step()
     hidden.sum().backward()
 
+
+@on_shared_ranks(backend=None)
+def test_clipping_different_parameters_on_each_rank_is_refused(rank, world):
+    accelerator = start()
+    model, _ = train_beside_ddp(accelerator, "plain", True)
+    model.train()
     model.zero_grad()
     model(inputs(rank).to("xla"), rank).sum().backward()
     with pytest.raises(ValueError, match="only some ranks passed 4 of them"):
         accelerator.clip_grad_norm_([p for p in model.parameters() if p.grad is not None], 1)
 
-    check("plain", False, share=slice(rank, 8, 2))
-    check("plain", True, ignore=["norm.bias", "norm.running_mean"])
-    accelerator = start(kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)])
-    check("plain", True, broadcast_buffers=False)
 
-
-@on_ranks(backend=None)
-def test_prepare_keeps_parameters_and_fsdp_shards(rank, world):
+@on_shared_ranks(backend=None)
+def test_prepare_keeps_the_parameter_objects(rank, world):
     accelerator = start()
     model, calls = Experts(0), []
     weight, held = model.first.weight, model.norm.weight.view(2)
@@ -149,39 +182,56 @@ def test_prepare_keeps_parameters_and_fsdp_shards(rank, world):
     assert calls == [accelerator.device]
     assert start().prepare(nn.Sequential(model.first))[0].weight is weight  # It has moved already.
 
+
+@pytest.mark.parametrize(("prepare_model", "norm_type"), [(True, 2), (False, math.inf)])
+@on_shared_ranks(backend=None)
+def test_training_with_fsdp_shards_equals_one_process(rank, world, prepare_model, norm_type):
     def network(seed):
         torch.manual_seed(0)
         first = nn.Linear(2, 4)
         torch.manual_seed(seed)
         return nn.Sequential(first, nn.Linear(4, 1))
 
+    accelerator = start()
     # Only the first layer is sharded. Trainer prepares just the optimizer of such a model.
-    for prepare_model, norm_type in [(True, 2), (False, math.inf)]:
-        whole = network(0)
-        whole(torch.cat([inputs(0), inputs(1)])).square().mean().backward()
-        norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.1, norm_type)
-        sgd(whole.parameters()).step()
+    whole = network(0)
+    whole(torch.cat([inputs(0), inputs(1)])).square().mean().backward()
+    norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.1, norm_type)
+    sgd(whole.parameters()).step()
 
-        model = network(rank if prepare_model else 0).to("xla")
-        model[0] = XlaFullyShardedDataParallel(model[0])
-        if prepare_model:
-            model = accelerator.prepare(model)
-        optimizer = accelerator.prepare(sgd(model.parameters()))
-        accelerator.backward(model(inputs(rank).to("xla")).square().mean())
-        close(accelerator.clip_grad_norm_(model.parameters(), 0.1, norm_type), norm)
-        optimizer.step()
-        torch_xla.sync()
-        for shard, expected in zip(model[0].parameters(), whole[0].parameters(), strict=True):
-            close(accelerator.gather(shard).flatten()[: expected.numel()], expected.flatten())
-        close(list(model[1].parameters()), list(whole[1].parameters()))
+    model = network(rank if prepare_model else 0).to("xla")
+    model[0] = XlaFullyShardedDataParallel(model[0])
+    if prepare_model:
+        model = accelerator.prepare(model)
+    optimizer = accelerator.prepare(sgd(model.parameters()))
+    accelerator.backward(model(inputs(rank).to("xla")).square().mean())
+    close(accelerator.clip_grad_norm_(model.parameters(), 0.1, norm_type), norm)
+    optimizer.step()
+    torch_xla.sync()
+    for shard, expected in zip(model[0].parameters(), whole[0].parameters(), strict=True):
+        close(accelerator.gather(shard).flatten()[: expected.numel()], expected.flatten())
+    close(list(model[1].parameters()), list(whole[1].parameters()))
 
-    layer = XlaFullyShardedDataParallel(
+
+def sharded_over_one_rank():
+    return XlaFullyShardedDataParallel(
         nn.Linear(2, 2).to("xla"),
         sharding_groups=[[0], [1]],
         sharding_rank=0,
         sharding_world_size=1,
     )
+
+
+@on_shared_ranks(backend=None)
+def test_prepare_leaves_fsdp_shards_alone(rank, world):
+    accelerator, layer = start(), sharded_over_one_rank()
     shard = next(layer.parameters()).detach().cpu()
     same(next(accelerator.prepare(layer).parameters()), shard)
+
+
+@on_shared_ranks(backend=None)
+def test_clipping_shards_of_a_subgroup_is_refused(rank, world):
+    accelerator = start()
+    layer = accelerator.prepare(sharded_over_one_rank())
     with pytest.raises(ValueError, match="sharded over all ranks"):
         accelerator.clip_grad_norm_(layer.parameters(), 1)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torch_xla_ext import fused
 
-from harness import compiles, executions, on_ranks, run_ranks, same, shared_dir
+from harness import compiles, executions, on_ranks, on_shared_ranks, run_ranks, same, shared_dir
 
 DATA = torch.randn(5, 8, 4, generator=torch.Generator().manual_seed(1))
 
@@ -118,7 +118,7 @@ def test_zero_redundancy_optimizer(rank, world):
         torch.testing.assert_close(ours, theirs, check_device=False)
 
 
-@on_ranks(2)
+@on_shared_ranks(2)
 def test_distributed_checkpoint(rank, world):
     folder = shared_dir()
     net = model().to("xla")
@@ -131,7 +131,10 @@ def test_distributed_checkpoint(rank, world):
     same(weights(state["net"]), weights(model()))
     same(state[f"own{1 - rank}"], [2 - rank] * 3)
 
-    # Training goes on, on the same group, while the save runs.
+
+@on_shared_ranks(2)
+def test_training_goes_on_in_the_same_group_during_an_async_save(rank, world):
+    folder = shared_dir()
     saving = dcp.async_save(
         {f"own{rank}": torch.full((9,), rank + 5.0)}, checkpoint_id=folder / "b"
     )

@@ -13,7 +13,7 @@ from transformers import Trainer, TrainingArguments
 
 from torch_xla_ext import CollectiveError
 
-from harness import ROOT, own_output, python, run, run_ranks, shared_dir
+from harness import ROOT, on_ranks, on_shared_ranks, own_output, python, run, run_ranks, shared_dir
 
 TOKENS = torch.randint(1, 30, (24, 6), generator=torch.Generator().manual_seed(0))
 ROWS = [{"input_ids": row, "labels": row.sum() % 3} for row in TOKENS]
@@ -178,37 +178,56 @@ def test_tied_weights_and_a_short_last_window(on_cpu):
         close(result, on_cpu["language_model"])
 
 
-def test_saving_needs_one_rank_and_every_wait_has_a_deadline():
-    def check(rank, world):
-        importlib.import_module("torch_xla_ext.accelerate")
-        folder = shared_dir() / "out"
-        settings = arguments(folder, world, ddp_timeout=5)
-        with settings.main_process_first():
-            assert (shared_dir() / "first").exists() == (rank == 1)
-            time.sleep(0.2)
-            (shared_dir() / "first").touch()
+def patched_arguments(world, **options):
+    importlib.import_module("torch_xla_ext.accelerate")
+    return arguments(shared_dir() / "out", world, **options)
 
-        model = classifier()
-        model.pre_classifier.weight = model.distilbert.transformer.layer[0].ffn.lin1.weight
-        before = list(model.parameters())
-        Trainer(model, settings)
-        assert [id(p) for p in model.parameters()] == [id(p) for p in before]
-        assert all(parameter.is_xla for parameter in before)
 
-        trainer = Trainer(classifier(), settings)
-        if rank == 0:
-            trainer.save_model()
-        trainer.accelerator.wait_for_everyone()
-        saved = type(trainer.model).from_pretrained(folder).state_dict()
-        torch.testing.assert_close(saved, classifier().state_dict(), rtol=0, atol=0)
+@on_shared_ranks(backend=None)
+def test_main_process_first_holds_the_others_back(rank, world):
+    settings = patched_arguments(world)
+    with settings.main_process_first():
+        assert (shared_dir() / "first").exists() == (rank == 1)
+        time.sleep(0.2)
+        (shared_dir() / "first").touch()
 
-        assert xm.rendezvous("own", bytes([rank])) == [b"\0", b"\1"]
-        if rank == 1:
-            with pytest.raises(CollectiveError) as caught, settings.main_process_first():
-                pass
-            assert caught.value.culprits == [0]
 
-    run_ranks(check, backend=None)
+@on_shared_ranks(backend=None)
+def test_trainer_moves_tied_parameters_in_place(rank, world):
+    settings = patched_arguments(world)
+    model = classifier()
+    model.pre_classifier.weight = model.distilbert.transformer.layer[0].ffn.lin1.weight
+    before = list(model.parameters())
+    Trainer(model, settings)
+    assert [id(p) for p in model.parameters()] == [id(p) for p in before]
+    assert all(parameter.is_xla for parameter in before)
+
+
+@on_shared_ranks(backend=None)
+def test_saving_needs_only_one_rank(rank, world):
+    settings = patched_arguments(world)
+    trainer = Trainer(classifier(), settings)
+    if rank == 0:
+        trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    saved = type(trainer.model).from_pretrained(settings.output_dir).state_dict()
+    torch.testing.assert_close(saved, classifier().state_dict(), rtol=0, atol=0)
+
+
+@on_shared_ranks(backend=None)
+def test_the_users_own_rendezvous_still_works(rank, world):
+    Trainer(classifier(), patched_arguments(world))
+    assert xm.rendezvous("own", bytes([rank])) == [b"\0", b"\1"]
+
+
+@on_ranks(backend=None)
+def test_main_process_first_has_a_deadline(rank, world):
+    settings = patched_arguments(world, ddp_timeout=5)
+    Trainer(classifier(), settings).accelerator.wait_for_everyone()
+    if rank == 1:
+        with pytest.raises(CollectiveError) as caught, settings.main_process_first():
+            pass
+        assert caught.value.culprits == [0]
 
 
 def test_an_unknown_trainer_is_refused():
