@@ -14,7 +14,16 @@ import torch_xla_ext
 from torch_xla_ext.backend.group import ProcessGroupXlax
 from torch_xla_ext.cli import catalog
 
-from harness import compiles, on_ranks, own_output, run_ranks, same, shared_dir, to_xla
+from harness import (
+    compiles,
+    on_ranks,
+    on_shared_ranks,
+    own_output,
+    run_ranks,
+    same,
+    shared_dir,
+    to_xla,
+)
 
 NAN, INF = float("nan"), float("inf")
 # One call for each lowering. The others differ only in how they cut and join tensors.
@@ -54,12 +63,17 @@ def test_every_call_and_shape_on_the_device(rank, world):
             catalog.verify(name, dtype=dtype, shape=shape)
 
 
-@on_ranks(3)
-def test_large_parts_and_wide_rows(rank, world):
-    """These take other forms, for a TPU's sake. The data is random bits, so NaNs are among it."""
+# Large parts and wide rows take other forms, for a TPU's sake.
+@on_shared_ranks(3)
+def test_a_scatter_of_large_parts(rank, world):
+    """The data is random bits, so NaNs are among it."""
     for dtype in (torch.float32, torch.bfloat16, torch.uint8, torch.int64):
         catalog.verify("scatter", dtype=dtype, shape=(513, 521))
     catalog.verify("scatter", dtype=torch.float16, shape=(2, 256, 256))
+
+
+@on_shared_ranks(3)
+def test_a_fused_scatter_of_large_parts_keeps_every_bit(rank, world):
     edges = torch.tensor([0, -(2**31), 1, 0x7F800000, 0x7F800001, -1, 0x807FFFFF - 2**32, 1 << 23])
     bits = edges.int().repeat(1 << 13)
     out = torch.zeros(1 << 16).to("xla")
@@ -67,12 +81,19 @@ def test_large_parts_and_wide_rows(rank, world):
         dist.scatter(out, [bits.view(torch.float32).to("xla")] * world if rank == 0 else None)
     same(out.cpu().view(torch.int32), bits)
 
+
+@on_shared_ranks(3)
+def test_nan_wins_a_reduce_scatter_of_large_parts(rank, world):
     for op in ("MIN", "MAX"):
         parts = torch.arange(world * 1.0).roll(rank)[:, None].repeat(1, 1 << 17).bfloat16()
         parts[:, rank] = NAN
         out = torch.zeros(1 << 17, dtype=torch.bfloat16).to("xla")
         dist.reduce_scatter_tensor(out, parts.to("xla"), getattr(dist.ReduceOp, op))
         same(out[: world + 2], [NAN] * world + [(world - 1) * (op == "MAX")] * 2)
+
+
+@on_shared_ranks(3)
+def test_wide_rows(rank, world):
     for name in catalog.CALLS:
         trial = next(catalog.trials(name, shape=(2, 130)))
         trial.verify(catalog.CALLS[name](trial))

@@ -233,15 +233,23 @@ print(json.dumps(report, default=str))
 """
 
 
-def test_importing_starts_nothing_and_leaves_gloo_alone():
-    def report(case, autoload):
-        env = {"TORCH_DEVICE_BACKEND_AUTOLOAD": autoload, "GLOO_SOCKET_IFNAME": "lo"}
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        return json.loads(python("-c", FOOTPRINT, case, env=env).stdout.splitlines()[-1])
+def footprint_report(case, autoload):
+    env = {"TORCH_DEVICE_BACKEND_AUTOLOAD": autoload, "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return json.loads(python("-c", FOOTPRINT, case, env=env).stdout.splitlines()[-1])
 
-    ours = report("with", 1)
-    assert ours == report("without", 0)
-    assert ours["import"][1:] == [1, 0, []]
+
+@pytest.fixture(scope="module")
+def with_the_package():
+    return footprint_report("with", 1)
+
+
+def test_importing_starts_nothing(with_the_package):
+    assert with_the_package["import"][1:] == [1, 0, []]
+
+
+def test_importing_leaves_gloo_alone(with_the_package):
+    assert with_the_package == footprint_report("without", 0)
 
 
 @on_ranks(1, backend=None)

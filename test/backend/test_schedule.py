@@ -14,7 +14,16 @@ import torch_xla.core.xla_model as xm
 import torch_xla_ext
 from torch_xla_ext import fused
 
-from harness import compiles, executions, on_ranks, python, run_ranks, same, shared_dir
+from harness import (
+    compiles,
+    executions,
+    on_ranks,
+    on_shared_ranks,
+    python,
+    run_ranks,
+    same,
+    shared_dir,
+)
 
 
 def xla(*values):
@@ -345,14 +354,15 @@ def test_work_on_the_device_tells_the_truth(rank, world):
     same(work.get_future().wait()[0], [4])
 
 
-@pytest.mark.parametrize("device", ["xla", "cpu"])
-@on_ranks(3)
-def test_messages(rank, world, device):
-    def new(value=0.0):
-        return torch.full((2,), value).to(device)
+def message(device, value=0.0):
+    return torch.full((2,), value).to(device)
 
+
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@on_shared_ranks(3)
+def test_messages_match_by_tag_and_then_in_order(rank, world, device):
     if rank == 0:
-        second, first, again = new(), new(), new()
+        second, first, again = (message(device) for _ in range(3))
         works = [
             dist.irecv(second, 1, tag=2),
             dist.irecv(first, 1, tag=1),
@@ -365,27 +375,43 @@ def test_messages(rank, world, device):
         for work in reversed(works):
             work.wait()
         same(torch.stack([first, again, second])[:, 0], [10, 11, 20])
-        anyone = new()
+    if rank == 1:
+        for value, tag in [(10.0, 1), (11.0, 1), (20.0, 2)]:
+            dist.send(message(device, value), 0, tag=tag)
+
+
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@on_shared_ranks(3)
+def test_a_receive_from_anyone_returns_the_sender(rank, world, device):
+    if rank == 0:
+        anyone = message(device)
         for _ in range(2):
             source = dist.recv(anyone, tag=5)
             same(anyone, [source] * 2)
+    else:
+        dist.send(message(device, float(rank)), 0, tag=5)
+
+
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@on_ranks(3)
+def test_a_message_of_the_wrong_size_blames_both_ends(rank, world, device):
+    if rank == 0:
         with pytest.raises(
             torch_xla_ext.CollectiveError, match=r"expected 2 .* rank 2 sent 3"
         ) as caught:
-            dist.recv(anyone, 2)
+            dist.recv(message(device), 2)
         assert caught.value.culprits == [0, 2]
-        return
-    if rank == 1:
-        for value, tag in [(10.0, 1), (11.0, 1), (20.0, 2)]:
-            dist.send(new(value), 0, tag=tag)
-    dist.send(new(float(rank)), 0, tag=5)
     if rank == 2:
         dist.send(torch.ones(3).to(device), 0)
 
 
-@on_ranks(4)
+def strided_pair(rank):
+    return [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+
+
+@on_shared_ranks(4)
 def test_functional_collectives_honour_their_group(rank, world):
-    pair = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+    pair = strided_pair(rank)
     first, me = rank % 2, rank // 2
 
     def everything(x):
@@ -413,12 +439,30 @@ def test_functional_collectives_honour_their_group(rank, world):
             for got, want in zip(run([a, b][me].to("xla")), expected, strict=True):
                 same(got + 0, want)
 
+
+@on_shared_ranks(4)
+def test_a_compiled_broadcast_counts_its_source_within_the_group(rank, world):
+    pair, first = strided_pair(rank), rank % 2
     from_last = torch.compile(lambda x: funcol.broadcast(x, 1, pair) + 1, backend="openxla")
     same(from_last(xla(rank)), [first + 3])
 
+
+@on_shared_ranks(4)
+def test_a_functional_all_to_all_takes_uneven_splits(rank, world):
+    pair, me = strided_pair(rank), rank // 2
     uneven = funcol.all_to_all_single(xla(1, 2, 3) + 10 * me, [1 + me] * 2, [1, 2], pair)
     same(uneven + 0, [[1, 11], [2, 3, 12, 13]][me])
+
+
+@on_shared_ranks(4)
+def test_a_functional_all_reduce_takes_complex_numbers(rank, world):
+    pair = strided_pair(rank)
     same(funcol.all_reduce(torch.tensor([1 + 2j]).to("xla"), "sum", pair).wait(), [2 + 4j])
+
+
+@on_shared_ranks(4)
+def test_xm_collectives_span_the_world_after_a_functional_one_in_a_group(rank, world):
+    same(funcol.all_reduce(xla(1), "sum", strided_pair(rank)) + 0, [2])
     same(xm.all_reduce("sum", xla(1)), [4])
 
 

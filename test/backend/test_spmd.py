@@ -1,5 +1,6 @@
 """xlax and ShardedDeviceLoader under SPMD: 2 processes with 4 devices each."""
 
+import contextlib
 import functools
 import os
 import re
@@ -60,36 +61,48 @@ def everyones(value):
     return values
 
 
-@under_spmd
-def test_collectives_beside_a_sharded_computation(rank, world):
-    assert (dist.get_rank(), dist.get_world_size()) == (xr.process_index(), 2)
-    assert (xr.addressable_runtime_device_count(), xr.global_runtime_device_count()) == (4, 8)
+@contextlib.contextmanager
+def beside_a_sharded_computation():
     product = sharded(TABLE) @ sharded(TABLE, (2, 4))
-
-    assert everyones({"rank": rank}) == [{"rank": 0}, {"rank": 1}]
-    items = ["x" * 100_000 if rank else None]
-    dist.broadcast_object_list(items, src=1)
-    assert items == ["x" * 100_000]
-    dist.scatter_object_list(items, ["a", "b"], src=0)
-    gathered = [None, None] if rank == 0 else None
-    dist.gather_object(items[0], gathered)
-    assert gathered == [["a", "b"], None][rank]
-
-    for device in ("cpu", "xla"):  # A replicated tensor counts once for each process.
-        mine = torch.tensor([rank + 2.0, 10]).to(device)
-        rows = torch.empty(4).to(device)
-        dist.all_gather_into_tensor(rows, mine)
-        same(rows, [2, 10, 3, 10])
-        dist.all_reduce(mine)
-        same(mine, [5, 20])
-        dist.broadcast(rows.copy_(torch.arange(4.0) + rank), src=1)
-        same(rows, [1, 2, 3, 4])
-        (dist.recv if rank else dist.send)(mine if rank else rows[:2], 1 - rank)
-        same(mine, [[5, 20], [1, 2]][rank])
-
+    yield
     dist.barrier()
     assert "devices=" in sharding(product)
     same(product, TABLE @ TABLE)
+
+
+@under_spmd
+def test_a_rank_is_a_process(rank, world):
+    assert (dist.get_rank(), dist.get_world_size()) == (xr.process_index(), 2)
+    assert (xr.addressable_runtime_device_count(), xr.global_runtime_device_count()) == (4, 8)
+
+
+@under_spmd
+def test_objects_beside_a_sharded_computation(rank, world):
+    with beside_a_sharded_computation():
+        assert everyones({"rank": rank}) == [{"rank": 0}, {"rank": 1}]
+        items = ["x" * 100_000 if rank else None]
+        dist.broadcast_object_list(items, src=1)
+        assert items == ["x" * 100_000]
+        dist.scatter_object_list(items, ["a", "b"], src=0)
+        gathered = [None, None] if rank == 0 else None
+        dist.gather_object(items[0], gathered)
+        assert gathered == [["a", "b"], None][rank]
+
+
+@under_spmd
+def test_tensors_beside_a_sharded_computation(rank, world):
+    with beside_a_sharded_computation():
+        for device in ("cpu", "xla"):  # A replicated tensor counts once for each process.
+            mine = torch.tensor([rank + 2.0, 10]).to(device)
+            rows = torch.empty(4).to(device)
+            dist.all_gather_into_tensor(rows, mine)
+            same(rows, [2, 10, 3, 10])
+            dist.all_reduce(mine)
+            same(mine, [5, 20])
+            dist.broadcast(rows.copy_(torch.arange(4.0) + rank), src=1)
+            same(rows, [1, 2, 3, 4])
+            (dist.recv if rank else dist.send)(mine if rank else rows[:2], 1 - rank)
+            same(mine, [[5, 20], [1, 2]][rank])
 
 
 def assert_refused(tensor):

@@ -8,19 +8,38 @@ import torch.distributed as dist
 from harness import on_ranks, python
 
 
-def test_the_sweep_writes_a_table_json_and_a_plot(tmp_path):
-    flags = ["-n", 2, "--max-bytes", 4096, "--only", "gather", "--out", tmp_path]
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """The finished process, its folder, and the JSON document in it."""
+    folder = tmp_path_factory.mktemp("sweep")
+    flags = ["-n", 2, "--max-bytes", 4096, "--only", "gather", "--out", folder]
     done = python("-m", "torch_xla_ext.cli", "bench", *flags)
-    document = json.loads((tmp_path / "sweep.json").read_text())
+    return done, folder, json.loads((folder / "sweep.json").read_text())
+
+
+def test_the_table_and_the_json_have_a_row_for_each_measurement(sweep):
+    done, _, document = sweep
     rows = document["rows"]
     assert document["version"] == 1 and len(rows) == 3 * 2 * 3 == len(done.stdout.splitlines()) - 1
     assert {row["backend"] for row in rows} == {"xlax", "xla", "gloo", "mesh_reduce"}
-    for row in rows:
+
+
+def test_each_rows_figures_are_consistent(sweep):
+    *_, document = sweep
+    for row in document["rows"]:
         assert row["right"]
         assert row["algbw"] == pytest.approx(row["bytes"] / row["seconds"] / 1e9)
         assert row["busbw"] == pytest.approx(row["algbw"] / 2)
         assert row["backend"] != "xlax" or row["executions"] == 1
-    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_sweep_draws_a_plot(sweep):
+    _, folder, _ = sweep
+    assert (folder / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_sweep_reports_its_progress(sweep):
+    done, *_ = sweep
     assert "measured all_gather, 4 KiB on 2 ranks" in done.stderr
 
 

@@ -14,7 +14,7 @@ from torch_xla_ext.cli._check.journal import Name
 from torch_xla_ext.cli._check.report import Report
 from torch_xla_ext.cli._check.supervisor import Result
 
-from harness import python, started
+from harness import ROOT, python, started
 
 CHECK = ("-m", "torch_xla_ext.cli", "check")
 
@@ -84,18 +84,26 @@ def test_a_hang_and_a_crash_are_reported_and_the_rest_go_on():
     assert report["cases"][-1]["status"] == "ok"
 
 
-def test_wrong_values_fail_and_a_lone_subgroup_points_to_the_option(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(  # The device's broadcast now adds all ranks' data.
+@pytest.fixture(scope="module")
+def with_a_wrong_broadcast(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(  # The device's broadcast now adds all ranks' data.
         "from torch_xla_ext.hlo.lowering import Lowering\n"
         "Lowering._only_on = lambda self, replica, x, elsewhere=None: elsewhere or x"
     )
-    out = python(
-        *CHECK, "--only", "lowering broadcast", env={"PYTHONPATH": tmp_path}, code=1
-    ).stdout
+    env = {"PYTHONPATH": f"{folder}:{ROOT}"}  # It must patch the copy that is under test.
+    return python(*CHECK, "--only", "lowering broadcast", env=env, code=1).stdout
+
+
+def test_wrong_values_fail(with_a_wrong_broadcast):
+    out = with_a_wrong_broadcast
     assert "lone subgroup: each lowering broadcast failed on rank 2\n" in out
     assert "AssertionError: rank 2 expected [" in out
-    assert "Options(subgroups_on_device=False)" in out
     assert out.splitlines()[-1] == "3 failed, 1 ok"  # The untiled group goes over the host.
+
+
+def test_a_lone_subgroup_that_goes_wrong_points_to_the_option(with_a_wrong_broadcast):
+    assert "Options(subgroups_on_device=False)" in with_a_wrong_broadcast
 
 
 def test_a_fused_case_that_goes_wrong_points_to_the_option():

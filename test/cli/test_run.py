@@ -78,12 +78,16 @@ def test_the_script_starts_as_under_plain_python(tmp_path):
         }
 
 
-def test_a_device_that_is_set_stays_and_modules_run(tmp_path):
-    script(tmp_path, "import os; print('device', os.environ['PJRT_DEVICE'])", "module.py")
-    code, output = forked(
-        "-n", 1, "--standalone", "-m", "module", PJRT_DEVICE="CPU", PYTHONPATH=tmp_path
-    )
+def test_a_device_that_is_set_stays(tmp_path):
+    path = script(tmp_path, "import os; print('device', os.environ['PJRT_DEVICE'])")
+    code, output = forked("-n", 1, path, PJRT_DEVICE="CPU")
     assert code == 0 and "device CPU\n" in output
+
+
+def test_a_module_runs(tmp_path):
+    script(tmp_path, "print('running', __name__)", "module.py")
+    code, output = forked("-n", 1, "--standalone", "-m", "module", PYTHONPATH=tmp_path)
+    assert code == 0 and "running __main__\n" in output
 
 
 def test_a_tpu_that_is_present_is_chosen(tmp_path, monkeypatch):
