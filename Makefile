@@ -11,13 +11,16 @@ export PJRT_DEVICE ?= MULTICPU
 LIBPYTHON := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
 export LD_LIBRARY_PATH := $(LIBPYTHON)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test test-slow lint format soak bench profile tpu-costs upstream
+.PHONY: demo test test-quick test-slow lint format soak bench profile tpu-costs upstream
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/evaluate.py $(FILE)
 
 test: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-quick: $(VENV)/.dev $(VENV)/.for-tests
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "quick and not slow" $(ARGS)
 
 test-slow: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest -m slow $(ARGS)

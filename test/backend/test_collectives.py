@@ -124,6 +124,7 @@ def test_every_call_fused(rank, world):
             trial.verify(outcome)
 
 
+@pytest.mark.quick
 @on_ranks(1)
 def test_a_single_rank(rank, world):
     for name in catalog.CALLS:
@@ -131,6 +132,7 @@ def test_a_single_rank(rank, world):
             catalog.verify(name, on_xla=on_xla)
 
 
+@pytest.mark.quick
 @on_ranks(2, options=torch_xla_ext.Options(checks=False))
 def test_without_checks(rank, world):
     for name in catalog.CALLS:
@@ -180,6 +182,7 @@ def test_ranks_that_differ_from_replica_ids(replica, world):
     assert met.metric_data("ExecuteTime")[0] >= 14
 
 
+@pytest.mark.quick
 @on_ranks(3)
 def test_nan_wins_min_and_max_and_inf_stays_put(rank, world):
     for dtype in (torch.float32, torch.bfloat16, torch.float64):
@@ -194,6 +197,7 @@ def test_nan_wins_min_and_max_and_inf_stays_put(rank, world):
     same(x, [3, 3])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("device", ["xla", "cpu"])
 @on_ranks(2)
 def test_averages_and_premultiplied_sums(rank, world, device):
@@ -206,6 +210,7 @@ def test_averages_and_premultiplied_sums(rank, world, device):
         same(x, [3])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("device", ["xla", "cpu"])
 @on_ranks(2)
 def test_views_are_written_through(rank, world, device):

@@ -63,6 +63,7 @@ def test_sizes_roots_and_routes(rank, world):
             all_four(make, 3, three)
 
 
+@pytest.mark.quick
 @on_ranks(2)
 def test_arrays_and_tensors_arrive_as_writable_copies(rank, world):
     frozen = np.arange(5000.0)
@@ -83,6 +84,7 @@ def test_arrays_and_tensors_arrive_as_writable_copies(rank, world):
     assert item["array"].max() == rank
 
 
+@pytest.mark.quick
 @on_ranks(2, env={"XLA_FLAGS": "--xla_dump_to={dir}/hlo{rank} --xla_dump_hlo_as_text"})
 def test_a_small_object_takes_one_uint8_all_gather(rank, world):
     for calls in (1, 2, 3):
@@ -163,6 +165,7 @@ def test_an_object_that_one_rank_cannot_load_fails_on_all_ranks(rank, world):
     fails_everywhere(lambda: gathered(item), "unpickle.*not_on_rank_1", [1])
 
 
+@pytest.mark.quick
 @on_ranks(3)
 def test_wrong_arguments_fail_on_all_ranks(rank, world):
     fails_everywhere(

@@ -41,6 +41,7 @@ def test_ranks_that_trace_different_graphs(rank, world):
     same(out.flatten(), [0, 1, 4, 9])
 
 
+@pytest.mark.quick
 @on_ranks(2)
 def test_one_rank_logs(rank, world):
     total = xla(0)
@@ -141,6 +142,7 @@ def in_backward(x):
     return results[0]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "region",
     [in_fused, torch_xla.compile(step), in_backward],
@@ -330,6 +332,7 @@ def test_work_on_the_host_tells_the_truth(rank, world):
     same(torch.cat([x, y, doubled.wait()]), [2, 20, 4])
 
 
+@pytest.mark.quick
 @on_ranks(2)
 def test_work_on_the_device_tells_the_truth(rank, world):
     x = xla(1)
@@ -358,6 +361,7 @@ def message(device, value=0.0):
     return torch.full((2,), value).to(device)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("device", ["xla", "cpu"])
 @on_shared_ranks(3)
 def test_messages_match_by_tag_and_then_in_order(rank, world, device):
@@ -380,6 +384,7 @@ def test_messages_match_by_tag_and_then_in_order(rank, world, device):
             dist.send(message(device, value), 0, tag=tag)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("device", ["xla", "cpu"])
 @on_shared_ranks(3)
 def test_a_receive_from_anyone_returns_the_sender(rank, world, device):

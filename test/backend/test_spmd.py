@@ -70,12 +70,14 @@ def beside_a_sharded_computation():
     same(product, TABLE @ TABLE)
 
 
+@pytest.mark.quick
 @under_spmd
 def test_a_rank_is_a_process(rank, world):
     assert (dist.get_rank(), dist.get_world_size()) == (xr.process_index(), 2)
     assert (xr.addressable_runtime_device_count(), xr.global_runtime_device_count()) == (4, 8)
 
 
+@pytest.mark.quick
 @under_spmd
 def test_objects_beside_a_sharded_computation(rank, world):
     with beside_a_sharded_computation():
@@ -89,6 +91,7 @@ def test_objects_beside_a_sharded_computation(rank, world):
         assert gathered == [["a", "b"], None][rank]
 
 
+@pytest.mark.quick
 @under_spmd
 def test_tensors_beside_a_sharded_computation(rank, world):
     with beside_a_sharded_computation():

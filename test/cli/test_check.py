@@ -106,6 +106,7 @@ def test_a_lone_subgroup_that_goes_wrong_points_to_the_option(with_a_wrong_broad
     assert "Options(subgroups_on_device=False)" in with_a_wrong_broadcast
 
 
+@pytest.mark.quick
 def test_a_fused_case_that_goes_wrong_points_to_the_option():
     report = Report({}, None)
     report.results = [Result(Name("fused", "graphs that differ"), "hung")]
@@ -143,6 +144,7 @@ def test_a_failed_import_is_explained(tmp_path, error, advice):
     assert error in out
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "flags", ["-n 0", "--timeout nan", "--timeout 0", "--topology v5e", "-n 2 --topology v5e:2x2"]
 )

@@ -38,6 +38,7 @@ def forked(*arguments, unset=(), **env):
     return run_ranks(main, 1, backend=None, env=env)[0]
 
 
+@pytest.mark.quick
 def test_the_script_starts_as_under_plain_python(tmp_path):
     (tmp_path / "site").mkdir()
     script(tmp_path / "site", "MARK = 'theirs'", "sitecustomize.py")
@@ -78,12 +79,14 @@ def test_the_script_starts_as_under_plain_python(tmp_path):
         }
 
 
+@pytest.mark.quick
 def test_a_device_that_is_set_stays(tmp_path):
     path = script(tmp_path, "import os; print('device', os.environ['PJRT_DEVICE'])")
     code, output = forked("-n", 1, path, PJRT_DEVICE="CPU")
     assert code == 0 and "device CPU\n" in output
 
 
+@pytest.mark.quick
 def test_a_module_runs(tmp_path):
     script(tmp_path, "print('running', __name__)", "module.py")
     code, output = forked("-n", 1, "--standalone", "-m", "module", PYTHONPATH=tmp_path)
@@ -112,6 +115,7 @@ def test_the_exit_code_is_the_failed_ranks(tmp_path, ending, code, words):
     assert result == code and f"xlax run: rank 1 ended with {words}" in output
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "arguments, words",
     [

@@ -26,7 +26,7 @@ from torch_xla_ext.data import randomness
 
 from harness import on_shared_ranks
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::UserWarning")]
 
 
 def gathered(loader, results=lambda batch: batch.tolist()):

@@ -18,7 +18,7 @@ from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 
 from harness import on_shared_ranks, same
 
-pytestmark = pytest.mark.filterwarnings("error:The ranks hold different data")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error:The ranks hold different data")]
 
 
 Pair = collections.namedtuple("Pair", "double texts")

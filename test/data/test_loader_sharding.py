@@ -30,7 +30,7 @@ from torch_xla_ext import ShardedDeviceLoader
 
 from harness import on_ranks, on_shared_ranks
 
-pytestmark = pytest.mark.filterwarnings("error:The ranks hold different data")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error:The ranks hold different data")]
 
 
 def split_over_workers(worker):

@@ -56,6 +56,7 @@ def stop(how):
     os.kill(os.getpid(), {"frozen": signal.SIGSTOP, "killed": signal.SIGKILL}[how])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("device", ["xla", "cpu"])
 @on_ranks(3)
 def test_every_kind_of_disagreement(rank, world, device):
@@ -90,6 +91,7 @@ def test_every_kind_of_disagreement(rank, world, device):
     works()
 
 
+@pytest.mark.quick
 @on_ranks(4)
 def test_culprits_are_global_ranks_and_a_tie_blames_both_sides(rank, world):
     pair = dist.new_group([1, 3])
@@ -106,6 +108,7 @@ def test_ranks_must_have_the_same_options(rank, world):
     )
 
 
+@pytest.mark.quick
 @on_ranks(2)
 def test_wrong_arguments_raise_before_anything_is_sent(rank, world):
     sparse = torch.ones(2).to_sparse()
@@ -136,6 +139,7 @@ def test_wrong_arguments_raise_before_anything_is_sent(rank, world):
     works()
 
 
+@pytest.mark.quick
 @on_ranks(3)
 def test_one_ranks_wrong_arguments_fail_the_call_everywhere(rank, world):
     fails(lambda: dist.scatter(ones(), [ones()] * 2 if rank == 1 else None, 1), [1], "scatter_list")

@@ -58,12 +58,14 @@ def test_objects_are_gathered_after_end_training(rank, world):
     assert gather_object([rank]) == [0, 1, 2]
 
 
+@pytest.mark.quick
 @on_shared_ranks(3, backend=None)
 def test_gather_object(rank, world):
     start()
     assert gather_object([str(rank)] * rank) == ["1", "2", "2"]
 
 
+@pytest.mark.quick
 @on_shared_ranks(3, backend=None)
 def test_broadcast_object_list(rank, world):
     start()
@@ -72,6 +74,7 @@ def test_broadcast_object_list(rank, world):
     assert items == [Config(Path("run2")), {2}]
 
 
+@pytest.mark.quick
 @on_shared_ranks(3, backend=None)
 def test_broadcast(rank, world):
     device = start().device
@@ -84,6 +87,7 @@ def test_broadcast(rank, world):
         assert out["a"][0].device == out["b"][0].device == device
 
 
+@pytest.mark.quick
 @on_shared_ranks(3, backend=None)
 def test_gather(rank, world):
     device = start().device
@@ -94,6 +98,7 @@ def test_gather(rank, world):
     same(gather(torch.arange(2.0, device=device).expand(2, 2).t()), [[0, 0], [1, 1]] * 3)
 
 
+@pytest.mark.quick
 @on_shared_ranks(3, backend=None)
 def test_reduce(rank, world):
     device = start().device
@@ -104,6 +109,7 @@ def test_reduce(rank, world):
     same(value, [rank + 1])
 
 
+@pytest.mark.quick
 @on_shared_ranks(3, backend=None)
 def test_split_between_processes(rank, world):
     accelerator = start()
@@ -113,6 +119,7 @@ def test_split_between_processes(rank, world):
         same(gather(share), [0, 1, 2, 3, 3, 3])
 
 
+@pytest.mark.quick
 @on_shared_ranks(3, backend=None)
 def test_synchronize_rng_states(rank, world):
     start()

@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from harness import on_ranks, on_shared_ranks, same, shared_dir
 
+pytestmark = pytest.mark.quick
+
 
 def prefetching():
     return any(thread.name == "xlax-prefetch" for thread in threading.enumerate())

@@ -118,6 +118,7 @@ def test_zero_redundancy_optimizer(rank, world):
         torch.testing.assert_close(ours, theirs, check_device=False)
 
 
+@pytest.mark.quick
 @on_shared_ranks(2)
 def test_distributed_checkpoint(rank, world):
     folder = shared_dir()
@@ -132,6 +133,7 @@ def test_distributed_checkpoint(rank, world):
     same(state[f"own{1 - rank}"], [2 - rank] * 3)
 
 
+@pytest.mark.quick
 @on_shared_ranks(2)
 def test_training_goes_on_in_the_same_group_during_an_async_save(rank, world):
     folder = shared_dir()

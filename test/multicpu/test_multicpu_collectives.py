@@ -18,6 +18,8 @@ from harness import (
     shared_dir,
 )
 
+pytestmark = pytest.mark.quick
+
 
 @replicas(4)
 def test_stock_xm_collectives(rank, world):

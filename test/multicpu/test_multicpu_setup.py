@@ -16,6 +16,8 @@ from harness import (
     shared_dir,
 )
 
+pytestmark = pytest.mark.quick
+
 
 @on_ranks(1, backend=None, env={"CPU_NUM_DEVICES": 3})
 def test_several_devices_in_one_process(rank, world):

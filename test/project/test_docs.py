@@ -38,12 +38,14 @@ def test_code_block(page, code, tmp_path, capsys):
         assert shown in output
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.quick
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:-1] if f"docs/{page.name}" not in readme] == []

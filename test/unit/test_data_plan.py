@@ -8,12 +8,15 @@ import uuid
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from torch_xla_ext.data import columns, digests, plan
+
+pytestmark = pytest.mark.quick
 
 counts, worlds, sizes = st.integers(0, 90), st.integers(1, 9), st.integers(1, 7)
 

@@ -4,6 +4,8 @@ import pytest
 
 from torch_xla_ext._errors import name_ranks
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("ranks", "text"),

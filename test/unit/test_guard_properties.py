@@ -2,11 +2,14 @@
 
 import functools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_xla_ext.guard import agreement, links
 from torch_xla_ext.guard.calls import Call
+
+pytestmark = pytest.mark.quick
 
 
 @given(st.integers(1, 300) | st.just(4096))

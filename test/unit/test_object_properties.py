@@ -15,6 +15,8 @@ from torch_xla_ext.objects import frames, payload, plan
 from torch_xla_ext.objects.exchange import Exchange
 from torch_xla_ext.objects.payload import DamagedError, Payload
 
+pytestmark = pytest.mark.quick
+
 LIMIT = 1 << 24
 sizes = st.one_of(st.integers(0, 5000), st.integers(0, 3 << 20))
 objects = st.recursive(

@@ -1,9 +1,12 @@
 """Reading and writing protobuf fields."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_xla_ext import _protobuf
+
+pytestmark = pytest.mark.quick
 
 
 @given(st.lists(st.integers(0, 2**64 - 1)), st.lists(st.binary()), st.binary())

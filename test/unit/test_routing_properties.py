@@ -1,10 +1,13 @@
 """Seeded property tests of how groups tile the replicas."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_xla_ext.transport import routing
+
+pytestmark = pytest.mark.quick
 
 
 @given(st.integers(1, 6), st.integers(1, 6), st.randoms())
