@@ -11,7 +11,7 @@ export PJRT_DEVICE ?= MULTICPU
 LIBPYTHON := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
 export LD_LIBRARY_PATH := $(LIBPYTHON)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test test-quick test-slow lint format soak bench profile tpu-costs upstream
+.PHONY: demo test test-quick test-slow lint format soak bench profile tpu-costs upstream docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/evaluate.py $(FILE)
@@ -40,6 +40,9 @@ tpu-costs: $(VENV)/.dev
 
 upstream: $(VENV)/.dev
 	$(BIN)/python upstream/build.py build/upstream
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/list_patches.py > docs/patches.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch_xla
 
 from torch_xla_ext import Options
-from torch_xla_ext.cli._bench import work
+from torch_xla_ext.cli.bench import workloads
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.multicpu.worker import Worker
 
@@ -54,7 +54,7 @@ def main(rank):
         "|---|---|--:|--:|--:|--:|--:|--:|",
     ]
     for call in ("scatter", "gather"):
-        runs = {name: work.tensors(call, 4 << 20, name, g).run for name, g in groups.items()}
+        runs = {name: workloads.tensors(call, 4 << 20, name, g).run for name, g in groups.items()}
         samples = {name: [] for name in runs}
         for _ in range(ROUNDS):
             for name, run in runs.items():

@@ -18,7 +18,9 @@ from torch_xla.distributed.xla_backend import ProcessGroupXla
 
 from torch_xla_ext import hlo
 from torch_xla_ext.cli import tpu_compiler
+from torch_xla_ext.hlo.lowering import LOWERINGS
 
+BY_NAME = {lowering.name: lowering for lowering in LOWERINGS}
 TOPOLOGIES = ["v5e:2x2", "v6e:16x16"]
 ELEMENTS = 1 << 20  # 4 MiB of float32 on the larger side of each call
 LARGE = 1 << 25  # Too much for the memory on the chip, where temporary arrays do not count.
@@ -136,14 +138,14 @@ def rows(ranks, elements):
         notes = [op and op.upper(), narrow and "bfloat16", outputs is odd and f"{ODD_WIDTH} wide"]
         yield (
             ", ".join(filter(None, [call, *notes])),
-            hlo.Collective(kind, type, inputs, outputs, world, op, shaped=True),
+            hlo.Collective(BY_NAME[kind], type, inputs, outputs, world, op, shaped=True),
             (call, op or "sum", ranks, dtype, size),
         )
     peers = {"all_gather": "all_gather_into_tensor", "scatter": "reduce_scatter_tensor"}
     for name, _, program in tpu_compiler.lowerings(ranks):
         if name.startswith("objects") and elements == ELEMENTS:
             size = min(program.inputs[0][0], program.outputs[0][0])
-            call = peers.get(program.kind, program.kind)
+            call = peers.get(program.lowering.name, program.lowering.name)
             yield name, program, (call, "sum", ranks, torch.uint8, size)
 
 

@@ -16,7 +16,7 @@ import jax.interpreters.mlir  # noqa: E402, F401
 import pytest  # noqa: E402
 import torch_xla  # noqa: E402
 
-import torch_xla_ext.backend.creation  # noqa: E402, F401
+import torch_xla_ext.backend.lifecycle  # noqa: E402, F401
 
 pytest.register_assert_rewrite("harness")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -57,6 +57,7 @@ def _rank_main(function, rank, world, folder, env, init):
     os.dup2(log, 2)
     sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
     logging.basicConfig(force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     faulthandler.register(signal.SIGUSR1, log)
 
     def main():

@@ -11,7 +11,7 @@ import torch_xla
 import torch_xla.debug.metrics as met
 
 import torch_xla_ext
-from torch_xla_ext.backend.group import ProcessGroupXlax
+from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.cli import catalog
 
 from harness import (
@@ -96,10 +96,10 @@ def test_nan_wins_a_reduce_scatter_of_large_parts(rank, world):
 def test_wide_rows(rank, world):
     for name in catalog.CALLS:
         trial = next(catalog.trials(name, shape=(2, 130)))
-        trial.verify(catalog.CALLS[name](trial))
+        trial.verify(catalog.CALLS[name](trial).run())
     for name in ("broadcast", "all_reduce", "reduce_scatter"):
         trial = next(catalog.trials(name, shape=(2, 130), dtype=torch.float64))
-        trial.verify(catalog.CALLS[name](trial))
+        trial.verify(catalog.CALLS[name](trial).run())
 
 
 @on_ranks(2, env={"XLA_FLAGS": "--xla_dump_to={dir}/hlo{rank} --xla_dump_hlo_as_text"})
@@ -119,7 +119,7 @@ def test_every_call_fused(rank, world):
     for dtype in (torch.float32, torch.float64, torch.bool):
         trials = [(name, next(catalog.trials(name, dtype=dtype))) for name in catalog.CALLS]
         with torch_xla_ext.fused():
-            outcomes = [(trial, catalog.CALLS[name](trial)) for name, trial in trials]
+            outcomes = [(trial, catalog.CALLS[name](trial).run()) for name, trial in trials]
         for trial, outcome in outcomes:
             trial.verify(outcome)
 
@@ -138,7 +138,7 @@ def test_without_checks(rank, world):
     for name in catalog.CALLS:
         for on_xla in (True, False):
             trial = next(catalog.trials(name, on_xla=on_xla))
-            trial.verify(catalog.CALLS[name](trial))
+            trial.verify(catalog.CALLS[name](trial).run())
     gathered = [None] * world
     dist.all_gather_object(gathered, rank)
     assert gathered == [0, 1]

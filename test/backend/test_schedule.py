@@ -297,17 +297,17 @@ def test_a_functional_collective_keeps_its_turn_beside_dynamo_and_in_eager_mode(
 IN_FLIGHT = """
 import torch, torch_xla
 from torch_xla_ext import hlo
-from torch_xla_ext.schedule import isolated, reads
+from torch_xla_ext.schedule import programs
+from torch_xla_ext.schedule.scheduler import scheduler
 
 program = hlo.Convert(hlo.Array("f32", (800, 800)), "s32")
 y = x = torch.ones(800, 800).to("xla")
-isolated.run(program, [x])
+programs.run(program, [x])
 for _ in range(30):
     y = (y @ x) / 800
 torch_xla.sync()
-*_, last = [reads.Read(isolated.run(program, [y])[0]) for _ in range(100)]
-assert last.wait(60)
-print(int(last.value.sum()))
+*_, last = [scheduler.completion.read(programs.run(program, [y])[0]) for _ in range(100)]
+print(int(last.result(60)[0].sum()))
 """
 
 

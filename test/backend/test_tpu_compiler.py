@@ -18,9 +18,9 @@ CALLS = ["broadcast", "scatter", "all_gather", "all_to_all", "all_reduce max", "
 
 # A stand-in for our lowering, which hands the reduce-scatter to the compiler as it is.
 NAIVE = """
-from torch_xla_ext.hlo.lowering import Lowering
+from torch_xla_ext.hlo.lowering import Collectives
 
-Lowering.reduce = lambda self, x, op, scatter: self._collective("reduce-scatter", x, "add")
+Collectives.reduce = lambda self, x, op, scatter: self._collective("reduce-scatter", x, "add")
 """
 
 
@@ -81,8 +81,8 @@ def test_a_reduce_scatter_of_whole_rows_is_right(rank, world):
     for dtype in (torch.float32, torch.bfloat16):
         for op in ("SUM", "PRODUCT"):
             trial = catalog.Trial(dtype, shape=(4, 64), op=op)
-            trial.verify(catalog.reduce_scatter(trial))
+            trial.verify(catalog.reduce_scatter(trial).run())
         trial = catalog.Trial(dtype, shape=(4, 64), op="AVG")
         with torch_xla_ext.fused():
-            outcome = catalog.reduce_scatter_tensor(trial)
+            outcome = catalog.reduce_scatter_tensor(trial).run()
         trial.verify(outcome)

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from torch_xla_ext import cli
-from torch_xla_ext.cli._check.journal import Name
-from torch_xla_ext.cli._check.report import Report
-from torch_xla_ext.cli._check.supervisor import Result
+from torch_xla_ext.cli.check.journal import Name
+from torch_xla_ext.cli.check.report import Report
+from torch_xla_ext.cli.check.supervisor import Result
 
 from harness import ROOT, python, started
 
@@ -88,8 +88,8 @@ def test_a_hang_and_a_crash_are_reported_and_the_rest_go_on():
 def with_a_wrong_broadcast(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     (folder / "sitecustomize.py").write_text(  # The device's broadcast now adds all ranks' data.
-        "from torch_xla_ext.hlo.lowering import Lowering\n"
-        "Lowering._only_on = lambda self, replica, x, elsewhere=None: elsewhere or x"
+        "from torch_xla_ext.hlo.lowering import Collectives\n"
+        "Collectives._only_on = lambda self, replica, x, elsewhere=None: elsewhere or x"
     )
     env = {"PYTHONPATH": f"{folder}:{ROOT}"}  # It must patch the copy that is under test.
     return python(*CHECK, "--only", "lowering broadcast", env=env, code=1).stdout

@@ -1,5 +1,6 @@
 """How ShardedDeviceLoader runs: workers, prefetching, steps, errors and start-up."""
 
+import collections
 import datetime
 import multiprocessing
 import os
@@ -12,13 +13,6 @@ import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from loader_helpers import (
-    Computed,
-    epoch,
-    eventually,
-    seed,
-    sharded,
-)
 from torch.utils.data import (
     DataLoader,
     IterableDataset,
@@ -30,6 +24,13 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 
 from harness import compiles, on_ranks, on_shared_ranks, run_ranks, same
+from loader_helpers import (
+    Computed,
+    epoch,
+    eventually,
+    seed,
+    sharded,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:The ranks hold different data")
 
@@ -204,7 +205,7 @@ def test_without_a_default_xlax_group(backend):
             method = "xla://" if backend == "xla" else None
             dist.init_process_group(backend, method, timeout=datetime.timedelta(seconds=77))
         loader = sharded(range(7))
-        assert loader._team.group.engine.guard.timeout == (77 if backend else 1800)
+        assert loader._group.process_group.engine.guard.timeout == (77 if backend else 1800)
         steps = [loader.gather((batch, batch.tolist())) for batch in loader]
         assert [(a.tolist(), b) for a, b in steps] == [([0, 1, 2, 3],) * 2, ([4, 5, 6],) * 2]
         assert xr.world_size() == 2
@@ -229,3 +230,15 @@ def test_without_the_variables_of_torchrun(world):
     alone = [(2, [0, 1]), (2, [2, 3]), (2, [4, 5]), (1, [6])]
     expected = alone if world == 1 else [(2, [0, 1, 2, 3]), (2, [4, 5, 6])]
     assert run_ranks(main, world, backend=None) == [expected] * world
+
+
+class MovesItself(collections.namedtuple("MovesItself", "values thread")):
+    def to(self, device):
+        return MovesItself(self.values.to(device), threading.current_thread())
+
+
+@on_shared_ranks()
+def test_a_batch_that_moves_itself_does_so_on_the_tracing_thread(rank, world):
+    """On another thread its `to` would race with the loop's sync, and now and then give zeros."""
+    [batch] = sharded(range(4), collate_fn=lambda items: MovesItself(torch.tensor(items), None))
+    assert batch.values.is_xla and batch.thread is threading.current_thread()

@@ -7,9 +7,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from loader_helpers import (
-    sharded,
-)
 from torch.utils.data import (
     DataLoader,
 )
@@ -17,6 +14,9 @@ from torch.utils.data import (
 from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 
 from harness import on_shared_ranks, same
+from loader_helpers import (
+    sharded,
+)
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error:The ranks hold different data")]
 

@@ -8,15 +8,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from loader_helpers import (
-    Computed,
-    Numbers,
-    SizedNumbers,
-    epoch,
-    everyones,
-    seed,
-    sharded,
-)
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -29,6 +20,15 @@ from torch.utils.data import (
 from torch_xla_ext import ShardedDeviceLoader
 
 from harness import on_ranks, on_shared_ranks
+from loader_helpers import (
+    Computed,
+    Numbers,
+    SizedNumbers,
+    epoch,
+    everyones,
+    seed,
+    sharded,
+)
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error:The ranks hold different data")]
 

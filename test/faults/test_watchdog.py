@@ -18,8 +18,9 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 from torch_xla_ext import CollectiveError, fused
-from torch_xla_ext._compat import xla
-from torch_xla_ext.guard import _native, stall
+from torch_xla_ext.backend import stall_monitor
+from torch_xla_ext.guard import _native
+from torch_xla_ext.schedule import completion
 from torch_xla_ext.transport.device import Device
 
 from harness import on_ranks, own_output, run_ranks, same
@@ -54,7 +55,7 @@ def freeze(*_):
 
 
 def start():
-    stall._HEAD_START_SECONDS = stall._GRACE_SECONDS = 2.0
+    stall_monitor._HEAD_START_SECONDS = stall_monitor._GRACE_SECONDS = 2.0
     dist.init_process_group("xlax")
     x = ones()
     dist.all_reduce(x)
@@ -65,7 +66,7 @@ def start():
 
 
 def imitate_a_tpu():
-    xla.abort_collectives = lambda reason: None
+    completion.abort_collectives = lambda reason: None
 
 
 @pytest.mark.parametrize("gil", ["free", "held"])
@@ -164,7 +165,7 @@ def test_a_rank_that_waits_for_its_device_is_not_blamed(rank, world):
         assert caught.value.culprits == [2], str(caught.value)
         return
     if rank == 2:
-        Device.trace = freeze
+        Device.start = freeze
     x = ones()
     with fused():
         dist.all_reduce(x, group=pair)
@@ -202,7 +203,7 @@ def test_a_survivor_that_leaves_passes_the_blame_on(rank, world):
 @on_ranks(2, victims=[1], deadline=60)
 def test_reading_a_failed_fused_result_raises(rank, world):
     if rank == 1:
-        Device.trace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        Device.start = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     x = ones()
     with fused():
         dist.all_reduce(x)

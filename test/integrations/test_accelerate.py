@@ -23,6 +23,10 @@ from accelerate.utils import (
     synchronize_rng_states,
 )
 from accelerate.utils.operations import DistributedOperationException
+from torch.utils.data import DataLoader
+
+from torch_xla_ext import CollectiveError
+
 from accelerate_helpers import (
     Config,
     configured,
@@ -32,10 +36,6 @@ from accelerate_helpers import (
     start,
     train,
 )
-from torch.utils.data import DataLoader
-
-from torch_xla_ext import CollectiveError
-
 from harness import on_ranks, on_shared_ranks, run_ranks, same, shared_dir
 
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.distributed as dist
+
 from accelerate_helpers import (
     new_model,
     reference,
     start,
     train,
 )
-
 from harness import compiles, on_ranks, on_shared_ranks, same
 
 

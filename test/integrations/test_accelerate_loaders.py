@@ -10,15 +10,15 @@ import time
 import accelerate
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader, IterableDataset
+
 from accelerate_helpers import (
     Config,
     configured,
     gathered,
     start,
 )
-from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader, IterableDataset
-
 from harness import on_ranks, on_shared_ranks, same, shared_dir
 
 pytestmark = pytest.mark.quick

@@ -136,7 +136,7 @@ def language_model_training(folder, rank, world):
 def on_cpu(tmp_path_factory):
     """From a process without XLA, in which the import must change nothing."""
     folder = tmp_path_factory.mktemp("cpu")
-    python(__file__, folder, env={"USE_TORCH_XLA": "0"})
+    python(__file__, folder, env={"USE_TORCH_XLA": "0", "PYTHONPATH": ROOT / "test"})
     return json.loads((folder / "results.json").read_text())
 
 

@@ -7,7 +7,6 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from multicpu_helpers import replicas
 from torch_xla._internal import pjrt
 
 from harness import (
@@ -17,6 +16,7 @@ from harness import (
     same,
     shared_dir,
 )
+from multicpu_helpers import replicas
 
 pytestmark = pytest.mark.quick
 

@@ -12,7 +12,6 @@ import pytest
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-from multicpu_helpers import alone, hear, replicas, tell
 
 from harness import (
     free_port,
@@ -21,6 +20,7 @@ from harness import (
     same,
     shared_dir,
 )
+from multicpu_helpers import alone, hear, replicas, tell
 
 
 @replicas()

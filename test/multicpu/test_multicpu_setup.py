@@ -6,7 +6,6 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
-from multicpu_helpers import alone
 
 from harness import (
     on_ranks,
@@ -15,6 +14,7 @@ from harness import (
     same,
     shared_dir,
 )
+from multicpu_helpers import alone
 
 pytestmark = pytest.mark.quick
 

@@ -6,13 +6,13 @@ import warnings
 import pytest
 import torch
 import torch_xla
-from multicpu_helpers import alone
 
 from harness import (
     run_ranks,
     to_cpu,
     to_xla,
 )
+from multicpu_helpers import alone
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import torch_xla_ext
-from torch_xla_ext import _versions
+from torch_xla_ext.utils.versions import installed
 
 from harness import ROOT, on_ranks, python, run
 
@@ -126,7 +126,7 @@ def pretend_installed(**versions):
         return found
 
     importlib.metadata.version = version
-    _versions.installed.cache_clear()
+    installed.cache_clear()
 
 
 def assert_one_sentence(error, found, fix):

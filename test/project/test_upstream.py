@@ -18,7 +18,7 @@ import jax.interpreters.mlir
 
 package, module = map(importlib.import_module, sys.argv[1:])
 assert package.__file__.startswith(os.getcwd()), package.__file__
-sys.modules["torch_xla_ext.backend.creation"] = None  # Creating an xlax group would now fail.
+sys.modules["torch_xla_ext.backend.lifecycle"] = None  # Creating an xlax group would now fail.
 
 def dump_programs():
     os.environ["XLA_FLAGS"] = f"--xla_dump_hlo_as_text --xla_dump_to=hlo/{os.getpid()}"

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from torch_xla_ext.data import columns, digests, plan
+from torch_xla_ext.data import autodetect, digests, plan
 
 pytestmark = pytest.mark.quick
 
@@ -65,7 +65,9 @@ def test_a_distributed_sampler_is_undone(count, world, size, drop_last, copies):
     seen, done = [], 0
     for batches in zip(*(BatchSampler(each, size, False) for each in samplers), strict=True):
         rows = len(batches[0])
-        seen += gathered(batches, [plan.woven(rows, done, r, world, count) for r in ranks])
+        seen += gathered(
+            batches, [plan.interleaved_share(rows, done, r, world, count) for r in ranks]
+        )
         done += rows
     assert seen == list(range(count - count % world if drop_last else count))
 
@@ -87,9 +89,9 @@ def test_resizing_repeats_the_rows_of_every_column(rows, more):
         return Batch(Pair(torch.tensor(ids)[:, None].repeat(1, rows), list(names)), extra)
 
     batch = make(range(rows))
-    assert columns.count_rows(batch, 0) == rows
-    theirs = columns.Layout((rows + more,), 0).fitting(make(range(rows + more)))
-    resized = columns.Layout((rows,), 0).resize(batch, rows + more, theirs)
+    assert autodetect.count_rows(batch, 0) == rows
+    theirs = autodetect.Layout((rows + more,), 0).fitting(make(range(rows + more)))
+    resized = autodetect.Layout((rows,), 0).resize(batch, rows + more, theirs)
     assert repr(resized) == repr(make([i % rows for i in range(rows + more)]))
 
 

@@ -1,8 +1,11 @@
 """The wording of errors."""
 
+import pickle
+
 import pytest
 
-from torch_xla_ext._errors import name_ranks
+from torch_xla_ext import CollectiveError, Options
+from torch_xla_ext.errors import name_ranks
 
 pytestmark = pytest.mark.quick
 
@@ -13,3 +16,15 @@ pytestmark = pytest.mark.quick
 )
 def test_rank_lists_stay_short(ranks, text):
     assert name_ranks(ranks) == text
+
+
+def test_pickles_of_the_first_release_load():
+    """They name private modules that have since moved."""
+    error = b"ctorch_xla_ext._errors\nCollectiveError\n(Vlost\ntR(dVculprits\n(lI3\nasb."
+    options = (
+        b"ccopy_reg\n_reconstructor\n(ctorch_xla_ext._options\nOptions\nc__builtin__\nobject\nNtR"
+        b"(dVfuse\nI00\nsVchecks\nI01\nsVmax_object_bytes\nI7\nsVsubgroups_on_device\nI01\nsb."
+    )
+    assert pickle.loads(options) == Options(fuse=False, max_object_bytes=7)
+    loaded = pickle.loads(error)
+    assert (type(loaded), str(loaded), loaded.culprits) == (CollectiveError, "lost", [3])

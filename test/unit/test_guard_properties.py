@@ -36,7 +36,7 @@ def test_ranks_agree_exactly_when_their_splits_match(size, random, spoil):
     sent = [[random.randrange(4) for _ in range(size)] for _ in range(size)]
     due = [list(column) for column in zip(*sent, strict=True)]
     due[random.randrange(size)][random.randrange(size)] += spoil
-    call = Call("all_to_all", "float32")
+    call = Call("all_to_all", "test.py:1", "float32")
     ballots = [
         agreement.ballot(call, agreement.Terms(min(row), max(row)), rank, (row, due[rank]))
         for rank, row in enumerate(sent)

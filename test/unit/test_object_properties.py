@@ -84,7 +84,7 @@ def test_a_bad_header_allocates_nothing(claim, flags):
     tracemalloc.start()
     try:
         with pytest.raises(DamagedError, match="claims"):
-            Exchange(Wire(), LIMIT).broadcast(None, 1)
+            Exchange(Wire(), LIMIT).broadcast_object(None, 1)
         with pytest.raises(DamagedError):
             payload.load(memoryview(table))
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
@@ -142,10 +142,10 @@ def test_exchanges_deliver_any_mix_of_sizes(lengths, data):
             exchange = Exchange(ThreadWire(rank, slots, barrier), LIMIT)
             return [payload.load(got.data) for got in call(exchange, *arguments)]
 
-        assert loaded(Exchange.gather, items[rank], None) == items
-        assert loaded(Exchange.gather, items[rank], root) == (items if rank == root else [])
-        assert loaded(Exchange.scatter, items, root) == [items[rank]]
-        assert loaded(Exchange.broadcast, items[rank], root) == (
+        assert loaded(Exchange.gather_object, items[rank], None) == items
+        assert loaded(Exchange.gather_object, items[rank], root) == (items if rank == root else [])
+        assert loaded(Exchange.scatter_object, items, root) == [items[rank]]
+        assert loaded(Exchange.broadcast_object, items[rank], root) == (
             [] if rank == root else [items[root]]
         )
 

@@ -1,1 +1,1 @@
-"""The one home of the private names of torch (`c10d`) and of torch_xla (`xla`)."""
+"""Aliases for the private names of torch and torch_xla 2.9. Nothing here decides or patches."""

@@ -1,7 +1,31 @@
 """Importing this makes accelerate, and so transformers' Trainer, use xlax on XLA devices."""
 
-from torch_xla_ext.accelerate.install import install as _install
+from torch_xla_ext.patches import registry as _registry
+from torch_xla_ext.utils import versions as _versions
 
 __all__: list[str] = []
 
-_install()
+try:
+    from accelerate.utils import is_torch_xla_available as _starts_on_xla
+except ModuleNotFoundError as _error:
+    if _error.name != "accelerate":
+        raise
+    raise ModuleNotFoundError(
+        f"torch_xla_ext.accelerate needs accelerate {_registry.SUPPORTED['accelerate']} but "
+        "found none, so run `pip install accelerate`.",
+        name="accelerate",
+    ) from None
+
+# With USE_TORCH_XLA=0, accelerate never starts on XLA. Otherwise it always does.
+if _starts_on_xla():
+    _versions.require_supported_torch()
+    from torch_xla_ext.accelerate import (  # noqa: F401
+        barriers,
+        loader,
+        operations,
+        optimizers,
+        trainer,
+        training,
+    )
+
+    _registry.install(_registry.When.ACCELERATE)

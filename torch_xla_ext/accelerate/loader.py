@@ -6,22 +6,26 @@ places: accelerate's loader runs on the script's thread, and draws on a prefetch
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 from accelerate import DistributedType, PartialState
 from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard, MpDeviceLoaderWrapper
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-from torch_xla_ext._compat import accelerate as compat
-from torch_xla_ext.accelerate import batches
-from torch_xla_ext.accelerate.patching import Patch
-from torch_xla_ext.accelerate.prefetch import Prefetcher
+from torch_xla_ext._compat import xla
+from torch_xla_ext.accelerate.prefetched_loader import PrefetchedLoader
+from torch_xla_ext.patches.registry import When, add_getattr, patch
+from torch_xla_ext.utils import trees
 
 _Original = Callable[..., Any]
 _END = object()
+_MODULE = "accelerate.data_loader"
+_RELIED_ON = "Not changed, only checked: the prepared loader relies on its form"
 
 
 @contextlib.contextmanager
@@ -34,6 +38,13 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
+@patch(
+    "accelerate.accelerator:Accelerator.prepare_data_loader",
+    When.ACCELERATE,
+    "Keeps device placement on, which `dispatch_batches` needs",
+    "self data_loader device_placement",
+    "XLA device_placement dispatch_batches prepare_data_loader",
+)
 def _prepare_for_accelerator(
     original: _Original,
     self: Any,
@@ -42,12 +53,18 @@ def _prepare_for_accelerator(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    # On XLA accelerate turns placement off, which rules out dispatching.
     if device_placement is None and (self.dispatch_batches or self.num_processes > 1):
         device_placement = self.device_placement
     return original(self, data_loader, device_placement, *args, **kwargs)
 
 
+@patch(
+    f"{_MODULE}:prepare_data_loader",
+    When.ACCELERATE,
+    "Shards the loader as on other devices",
+    "dataloader device",
+    "PartialState XLA MpDeviceLoaderWrapper DataLoaderShard DataLoaderDispatcher",
+)
 def _prepare(
     original: _Original,
     dataloader: Any,
@@ -62,25 +79,44 @@ def _prepare(
     return MpDeviceLoaderWrapper(prepared, device or state.device)
 
 
+@patch(
+    f"{_MODULE}:MpDeviceLoaderWrapper.__init__",
+    When.ACCELERATE,
+    "Leaves the random generators to accelerate's own loader",
+    "self dataloader device",
+    "rng_types",
+)
 def _wrap(original: _Original, self: Any, dataloader: Any, device: torch.device) -> None:
     MpDeviceLoader.__init__(self, dataloader, device)
     self.device = device
 
 
+@patch(
+    f"{_MODULE}:MpDeviceLoaderWrapper.__iter__",
+    When.ACCELERATE,
+    "Prefetches beneath accelerate's loader, so that it knows which batch is the last",
+    "self",
+    "synchronize_rng_states",
+)
 def _iterate(original: _Original, self: Any) -> Iterator[Any]:
-    inner, sharding = self.dataloader, compat.input_sharding(self)
+    inner, sharding = self.dataloader, xla.input_sharding(self)
+    send = functools.partial(
+        xm.send_cpu_data_to_device, device=self.device, input_sharding=sharding
+    )
 
     def upload(batch: Any) -> Any:
         if isinstance(inner, DataLoaderDispatcher):  # It joins batches on the host first.
             return batch
-        return batches.upload(batch, self.device, sharding)
+        return trees.upload(batch, send)
 
     # Persistent workers have one iterator for all passes, which an unfinished one must let go of.
     if inner.persistent_workers and (unfinished := vars(self).get("_prefetcher")):
         unfinished.close()
     # Each rank keeps a slice of such a stream, so all must see one order, whenever it shuffles.
     sliced = isinstance(inner.dataset, IterableDatasetShard) and inner.num_workers == 0
-    prefetcher = self._prefetcher = Prefetcher(inner.base_dataloader, upload, threaded=not sliced)
+    prefetcher = self._prefetcher = PrefetchedLoader(
+        inner.base_dataloader, upload, threaded=not sliced
+    )
     steps, started = iter(inner), False
     try:
         while True:
@@ -92,7 +128,7 @@ def _iterate(original: _Original, self: Any) -> Iterator[Any]:
             if not started:  # Make `active_dataloader` the object that the script holds.
                 inner.gradient_state._add_dataloader(self)
                 started = True
-            yield batch
+            yield trees.move_rest(batch, self.device)
         inner.gradient_state._remove_dataloader(self)
     finally:
         prefetcher.close()
@@ -100,38 +136,25 @@ def _iterate(original: _Original, self: Any) -> Iterator[Any]:
             del self._prefetcher
 
 
+@patch(
+    f"{_MODULE}:MpDeviceLoaderWrapper",
+    When.ACCELERATE,
+    "Gives it `dataset`, `state_dict` and the rest, which `save_state` needs",
+    how=add_getattr,
+)
 def _forward(self: Any, name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
     return getattr(self.dataloader, name)
 
 
-def forward_attributes() -> None:
-    """Give the wrapper `dataset`, `state_dict` and the rest, which `save_state` needs."""
-    MpDeviceLoaderWrapper.__getattr__ = _forward
-
-
-_MODULE = "accelerate.data_loader"
-PATCHES = (
-    Patch(
-        "accelerate.accelerator:Accelerator.prepare_data_loader",
-        _prepare_for_accelerator,
-        "self data_loader device_placement",
-        "XLA device_placement dispatch_batches prepare_data_loader",
-    ),
-    Patch(
-        f"{_MODULE}:prepare_data_loader",
-        _prepare,
-        "dataloader device",
-        "PartialState XLA MpDeviceLoaderWrapper DataLoaderShard DataLoaderDispatcher",
-    ),
-    Patch(
-        f"{_MODULE}:MpDeviceLoaderWrapper.__init__", _wrap, "self dataloader device", "rng_types"
-    ),
-    Patch(f"{_MODULE}:MpDeviceLoaderWrapper.__iter__", _iterate, "self", "synchronize_rng_states"),
-    # These stay as they are, but `_iterate` relies on their form.
-    Patch(f"{_MODULE}:DataLoaderShard.__iter__", None, "self", "base_dataloader end_of_dataloader"),
-    Patch(f"{_MODULE}:DataLoaderDispatcher.__iter__", None, "self", "base_dataloader broadcast"),
-    Patch("accelerate.state:GradientState._add_dataloader", None, "self dataloader", ""),
-    Patch("accelerate.state:GradientState._remove_dataloader", None, "self dataloader", ""),
-)
+for _name in ("DataLoaderShard", "DataLoaderDispatcher"):
+    patch(
+        f"{_MODULE}:{_name}.__iter__",
+        When.ACCELERATE,
+        _RELIED_ON,
+        "self",
+        "base_dataloader end_of_dataloader",
+    )
+for _name in ("_add_dataloader", "_remove_dataloader"):
+    patch(f"accelerate.state:GradientState.{_name}", When.ACCELERATE, _RELIED_ON, "self dataloader")

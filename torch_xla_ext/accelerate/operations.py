@@ -8,14 +8,17 @@ import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 from accelerate.utils import recursively_apply
 
-from torch_xla_ext.accelerate.patching import Patch
 from torch_xla_ext.accelerate.state import alone, group
+from torch_xla_ext.patches.registry import When, patch
 
 _Original = Callable[..., Any]
+_MODULE = "accelerate.utils.operations"
+_WHY = "Runs in the xlax group, with the results that it has on GPUs"
 
 
-def _gather(original: _Original, tensor: Any) -> Any:
-    def gather(part: torch.Tensor) -> torch.Tensor:
+@patch(f"{_MODULE}:_tpu_gather", When.ACCELERATE, _WHY, "tensor", "xm all_gather")
+def _gather_tensors(original: _Original, tensor: Any) -> Any:
+    def join(part: torch.Tensor) -> torch.Tensor:
         part = part.detach() if part.ndim else part.detach()[None]
         if alone():
             return part.clone()
@@ -23,9 +26,10 @@ def _gather(original: _Original, tensor: Any) -> Any:
         dist.all_gather_into_tensor(whole, part.contiguous(), group())
         return whole
 
-    return recursively_apply(gather, tensor, error_on_other_type=True)
+    return recursively_apply(join, tensor, error_on_other_type=True)
 
 
+@patch(f"{_MODULE}:_tpu_broadcast", When.ACCELERATE, _WHY, "tensor src name", "mesh_reduce")
 def _broadcast(original: _Original, tensor: Any, src: int = 0, name: str = "") -> Any:
     def broadcast(part: torch.Tensor) -> torch.Tensor:
         if not alone():
@@ -35,6 +39,7 @@ def _broadcast(original: _Original, tensor: Any, src: int = 0, name: str = "") -
     return recursively_apply(broadcast, tensor, error_on_other_type=True)
 
 
+@patch(f"{_MODULE}:reduce", When.ACCELERATE, _WHY, "tensor reduction scale", "XLA all_reduce")
 def _reduce(original: _Original, tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
     def reduce(part: torch.Tensor) -> torch.Tensor:
         total = part.clone()
@@ -48,6 +53,7 @@ def _reduce(original: _Original, tensor: Any, reduction: str = "mean", scale: fl
     return recursively_apply(reduce, tensor, error_on_other_type=True)
 
 
+@patch(f"{_MODULE}:gather_object", When.ACCELERATE, _WHY, "object", "XLA NotImplementedError")
 def _gather_object(original: _Original, object: Any) -> Any:
     if alone():
         return object
@@ -56,12 +62,26 @@ def _gather_object(original: _Original, object: Any) -> Any:
     return [item for share in shares for item in share]
 
 
+@patch(
+    f"{_MODULE}:broadcast_object_list",
+    When.ACCELERATE,
+    _WHY,
+    "object_list from_process",
+    "XLA mesh_reduce",
+)
 def _broadcast_object_list(original: _Original, object_list: Any, from_process: int = 0) -> Any:
     if not alone():
         dist.broadcast_object_list(object_list, from_process, group())
     return object_list
 
 
+@patch(
+    "accelerate.utils.random:synchronize_rng_state",
+    When.ACCELERATE,
+    _WHY,
+    "rng_type generator",
+    "XLA collective_broadcast",
+)
 def _synchronize_rng_state(
     original: _Original, rng_type: Any = None, generator: torch.Generator | None = None
 ) -> None:
@@ -77,24 +97,3 @@ def _synchronize_rng_state(
     else:
         return original(rng_type, generator)
     put(_broadcast_object_list(original, [get()])[0])
-
-
-_MODULE = "accelerate.utils.operations"
-PATCHES = (
-    Patch(f"{_MODULE}:_tpu_gather", _gather, "tensor", "xm all_gather"),
-    Patch(f"{_MODULE}:_tpu_broadcast", _broadcast, "tensor src name", "mesh_reduce"),
-    Patch(f"{_MODULE}:reduce", _reduce, "tensor reduction scale", "XLA all_reduce"),
-    Patch(f"{_MODULE}:gather_object", _gather_object, "object", "XLA NotImplementedError"),
-    Patch(
-        f"{_MODULE}:broadcast_object_list",
-        _broadcast_object_list,
-        "object_list from_process",
-        "XLA mesh_reduce",
-    ),
-    Patch(
-        "accelerate.utils.random:synchronize_rng_state",
-        _synchronize_rng_state,
-        "rng_type generator",
-        "XLA collective_broadcast",
-    ),
-)

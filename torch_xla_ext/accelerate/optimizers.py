@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch_xla_ext.accelerate.patching import Patch
+from torch_xla_ext.patches.registry import When, patch
+
+_OPTIMIZER = "accelerate.optimizer:AcceleratedOptimizer"
+_WHY = "Turns `fused=True` off, since torch has no such kernels for XLA"
 
 
 def _unfuse(settings: Iterable[dict[str, Any]]) -> None:
@@ -12,6 +15,7 @@ def _unfuse(settings: Iterable[dict[str, Any]]) -> None:
             setting["fused"] = False
 
 
+@patch(f"{_OPTIMIZER}.__init__", When.ACCELERATE, _WHY, "self optimizer", "gradient_state")
 def _wrap(
     original: Callable[..., None], self: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -19,15 +23,9 @@ def _wrap(
     original(self, optimizer, *args, **kwargs)
 
 
+@patch(f"{_OPTIMIZER}.load_state_dict", When.ACCELERATE, _WHY, "self state_dict", "load_state_dict")
 def _load(original: Callable[..., None], self: Any, state_dict: dict[str, Any]) -> None:
     if "param_groups" in state_dict:
         state_dict = {**state_dict, "param_groups": list(map(dict, state_dict["param_groups"]))}
         _unfuse(state_dict["param_groups"])
     original(self, state_dict)
-
-
-_OPTIMIZER = "accelerate.optimizer:AcceleratedOptimizer"
-PATCHES = (
-    Patch(f"{_OPTIMIZER}.__init__", _wrap, "self optimizer", "gradient_state"),
-    Patch(f"{_OPTIMIZER}.load_state_dict", _load, "self state_dict", "load_state_dict"),
-)

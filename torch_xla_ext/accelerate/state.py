@@ -9,8 +9,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from accelerate.state import PartialState
 
-from torch_xla_ext.accelerate.patching import Patch
-from torch_xla_ext.backend.registration import NAME
+from torch_xla_ext.backend import NAME
+from torch_xla_ext.patches.registry import When, patch
 
 # What the script last gave in `InitProcessGroupKwargs`.
 _settings: dict[str, Any] = {}
@@ -36,6 +36,13 @@ def alone() -> bool:
     return bool(PartialState().num_processes == 1)
 
 
+@patch(
+    "accelerate.state:PartialState.__init__",
+    When.ACCELERATE,
+    "Creates the xlax group, and takes the ranks from it",
+    "self cpu kwargs",
+    "initialized set_replication num_processes process_index local_process_index",
+)
 def _start(original: Callable[..., None], self: Any, cpu: bool = False, **kwargs: Any) -> None:
     if self.initialized:
         return original(self, cpu, **kwargs)
@@ -61,20 +68,14 @@ def _start(original: Callable[..., None], self: Any, cpu: bool = False, **kwargs
     self.local_process_index = int(os.environ.get("LOCAL_RANK", xr.local_ordinal()))
 
 
+@patch(
+    "accelerate.state:PartialState.wait_for_everyone",
+    When.ACCELERATE,
+    "A barrier with a deadline, which names a missing rank",
+    "self",
+    "rendezvous",
+)
 def _wait_for_everyone(original: Callable[..., None], self: Any) -> None:
     if self.num_processes == 1:
         return original(self)
     dist.barrier(group())
-
-
-PATCHES = (
-    Patch(
-        "accelerate.state:PartialState.__init__",
-        _start,
-        "self cpu kwargs",
-        "initialized set_replication num_processes process_index local_process_index",
-    ),
-    Patch(
-        "accelerate.state:PartialState.wait_for_everyone", _wait_for_everyone, "self", "rendezvous"
-    ),
-)

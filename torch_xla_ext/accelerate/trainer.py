@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import honor_type
 
-from torch_xla_ext.accelerate import meetings, moving, patching
-from torch_xla_ext.accelerate.patching import Patch
-from torch_xla_ext.backend.registration import NAME
+from torch_xla_ext.backend import NAME
+from torch_xla_ext.patches.registry import When, hook, install, patch
+from torch_xla_ext.replicas import moving
 
 
 def _gather_objects(accelerator: Any, data: Any) -> Any:
@@ -38,6 +38,13 @@ def _gather_objects(accelerator: Any, data: Any) -> Any:
     return [row.to(data.device) for row in rows]
 
 
+@patch(
+    "transformers.trainer:Trainer.evaluation_loop",
+    When.TRAINER,
+    "With `eval_use_gather_object`, gathers a batch into the form that it has in one process",
+    "self dataloader",
+    "gather_function gather_for_metrics",
+)
 def _evaluation_loop(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     accelerator = self.accelerator
     # Seq2SeqTrainer and scripts may have chosen another function.
@@ -49,52 +56,38 @@ def _evaluation_loop(original: Callable[..., Any], self: Any, *args: Any, **kwar
     return original(self, *args, **kwargs)
 
 
+@patch(
+    "transformers.trainer:Trainer._move_model_to_device",
+    When.TRAINER,
+    "Keeps the model's Parameter objects, and so its tied weights",
+    "self model device",
+    "to tie_weights",
+)
 def _move_model(original: Callable[..., None], self: Any, model: Any, device: Any) -> None:
     with moving.same_parameters(model):
         original(self, model, device)
 
 
-@functools.cache
-def _patch_trainer() -> None:
-    patching.apply(
-        Patch(
-            "transformers.trainer:Trainer.evaluation_loop",
-            _evaluation_loop,
-            "self dataloader",
-            "gather_function gather_for_metrics",
-        ),
-        Patch(
-            "transformers.trainer:Trainer._move_model_to_device",
-            _move_model,
-            "self model device",
-            "to tie_weights",
-        ),
-        *meetings.TRAINER_PATCHES,
-    )
-
-
+@patch(
+    "accelerate.accelerator:Accelerator.__init__",
+    When.ACCELERATE,
+    "Installs the patches for `Trainer`, which creates one, in any order of imports",
+    "self",
+    "AcceleratorState",
+)
 def _create_accelerator(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Every Trainer creates an Accelerator, so this is early enough in any order of imports."""
     if hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
-        _patch_trainer()
+        install(When.TRAINER)
     original(*args, **kwargs)
 
 
+@patch(
+    "transformers.training_args:logger.addFilter",
+    When.ACCELERATE,
+    "Drops a warning that takes an xlax group for a DDP job that was launched wrongly",
+    how=hook,
+    on_import=True,
+)
 def _is_wanted(record: logging.LogRecord) -> bool:
     advises_ddp = "process group is initialized, but parallel_mode" in str(record.msg)
     return not (advises_ddp and dist.is_initialized() and dist.get_backend() == NAME)
-
-
-def drop_group_warning() -> None:
-    """TrainingArguments takes any group for a DDP job that was launched in the wrong way."""
-    logging.getLogger("transformers.training_args").addFilter(_is_wanted)
-
-
-PATCHES = (
-    Patch(
-        "accelerate.accelerator:Accelerator.__init__",
-        _create_accelerator,
-        "self",
-        "AcceleratorState",
-    ),
-)

@@ -1,1 +1,3 @@
 """The adapter between torch.distributed and the layers below."""
+
+NAME = "xlax"

@@ -1,22 +1,15 @@
-"""Checks each collective's arguments, and turns them into a call and a transfer."""
+"""The checks and the descriptions of arguments that the rows of `ops.py` share."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import c10d, xla
-from torch_xla_ext.schedule import graph
-from torch_xla_ext.transport.transfer import Transfer
-
-Tensors = Sequence[torch.Tensor]
-# What must be equal on all ranks, what is only shown, and what to move.
-Plan = tuple[str, str, Transfer]
-Planner = Callable[["Arguments"], Plan]
+from torch_xla_ext.transport.transfer import Tensors
 
 _OPS = {
     getattr(dist.ReduceOp, name.upper()): name
@@ -38,7 +31,7 @@ def describe(tensors: Tensors) -> str:
     return " + ".join(f"{f'{count} x ' * (count > 1)}{kind}{list(shape)}" for shape, count in runs)
 
 
-def real(tensors: Tensors, *more: Tensors, sparse: bool = False) -> list[list[torch.Tensor]]:
+def real(tensors: Tensors, *more: Tensors, sparse: bool = False) -> list[Tensors]:
     """Check that all tensors can travel together, and view complex ones as pairs of reals."""
     lists = [tensors, *more]
     everything = list(itertools.chain(*lists))
@@ -60,66 +53,75 @@ def real(tensors: Tensors, *more: Tensors, sparse: bool = False) -> list[list[to
     return [list(part) for part in lists]
 
 
-def refuse_sharded(tensors: Tensors) -> None:
-    if not xr.is_spmd():
-        return
-    tensors = [getattr(tensor, "global_tensor", tensor) for tensor in tensors]  # XLAShardedTensor
-    graph.flush(tensors)  # A result's sharding is known only once it is compiled.
-    if any(map(xla.is_sharded, tensors)):
-        raise ArgumentError(
-            "expected a tensor that this process holds whole, got one that SPMD has sharded over "
-            "the devices. Its value is already global, so compute on it directly, or pass .cpu()"
-        )
+def listed(tensors: Any) -> list[Any]:
+    """ProcessGroup's methods also take a bare tensor in place of a list of one."""
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
 
 
-def _sizes(tensors: Tensors) -> tuple[int, ...]:
+def only(items: Any) -> Any:
+    if len(items := listed(items)) != 1:
+        raise ArgumentError(f"expected one tensor or list for this process, got {len(items)}")
+    return items[0]
+
+
+def inner(lists: Sequence[Any]) -> Tensors:
+    """The tensors of a list of one list, which may also be empty or not nested."""
+    return lists if not lists or isinstance(lists[0], torch.Tensor) else only(lists)
+
+
+def root_of(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts or 0))
+
+
+def sizes(tensors: Tensors) -> tuple[int, ...]:
     return tuple([tensor.numel() for tensor in tensors])
 
 
-def _reduction(op: Any, tensors: Tensors) -> str:
-    name, dtype = _OPS[op.op], tensors[0].dtype
+def reduction(opts: Any, given: Tensors, sources: Tensors) -> tuple[str, str, Tensors]:
+    """The operator's name as shown, the one to run, and the sources, which it may have scaled."""
+    op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+    name, dtype = _OPS[getattr(op, "op", op)], given[0].dtype
+    shown = name.upper()
     if dtype.is_complex and name not in ("sum", "avg", "premul_sum"):
-        raise ArgumentError(f"expected SUM or AVG for {dtype}, got {name.upper()}")
+        raise ArgumentError(f"expected SUM or AVG for {dtype}, got {shown}")
     if dtype.is_floating_point and name in ("band", "bor", "bxor"):
-        raise ArgumentError(f"expected an integer or bool dtype for {name.upper()}, got {dtype}")
+        raise ArgumentError(f"expected an integer or bool dtype for {shown}, got {dtype}")
     if (dtype == torch.bool and name == "avg") or (
         name == "premul_sum" and not (dtype.is_floating_point or dtype.is_complex)
     ):
-        raise ArgumentError(f"expected a floating-point dtype for {name.upper()}, got {dtype}")
-    return name
-
-
-def _scaled(op: Any, name: str, sources: Tensors) -> tuple[Tensors, str]:
+        raise ArgumentError(f"expected a floating-point dtype for {shown}, got {dtype}")
+    if sources[0].is_sparse and name != "sum":
+        raise ArgumentError(f"expected SUM for a sparse tensor, got {shown}")
     if name != "premul_sum":
-        return sources, name
+        return shown, name, sources
     factor = c10d.premul_factor(op)
     if isinstance(factor, torch.Tensor):
         factor = factor.to(sources[0].device, sources[0].dtype).reshape(())
-    return [source.detach() * factor for source in sources], "sum"
+    return shown, "sum", [source.detach() * factor for source in sources]
 
 
-class Arguments:
-    """Each method is named after the call in torch.distributed. Roots are ranks in the group."""
+class Members:
+    """The ranks of a group, and the checks that depend on them. `rank` counts within the group."""
 
     def __init__(self, rank: int, ranks: Sequence[int]) -> None:
-        self._rank, self._ranks, self._size = rank, ranks, len(ranks)
+        self.rank, self.ranks, self.size = rank, ranks, len(ranks)
 
     def member(self, role: str, rank: int) -> str:
         """Check a root or a peer, and describe it by its global rank."""
-        if not 0 <= rank < self._size:
+        if not 0 <= rank < self.size:
             raise ArgumentError(
-                f"expected {role} to be one of the group's {self._size} ranks, got {rank}"
+                f"expected {role} to be one of the group's {self.size} ranks, got {rank}"
             )
-        return f"{role}={self._ranks[rank]}"
+        return f"{role}={self.ranks[rank]}"
 
     def one_each(self, what: str, items: Sequence[Any]) -> None:
-        if len(items) != self._size:
+        if len(items) != self.size:
             raise ArgumentError(
-                f"expected {what} to have one entry for each of the group's {self._size} ranks, "
+                f"expected {what} to have one entry for each of the group's {self.size} ranks, "
                 f"got {len(items)}"
             )
 
-    def _alike(self, what: str, parts: Tensors, tensor: torch.Tensor) -> None:
+    def alike(self, what: str, parts: Tensors, tensor: torch.Tensor) -> None:
         self.one_each(what, parts)
         for i, part in enumerate(parts):
             if part.shape != tensor.shape:
@@ -128,152 +130,33 @@ class Arguments:
                     f"got {list(part.shape)} at index {i}"
                 )
 
-    def _own_entry(self, what: str, parts: Tensors, tensor: torch.Tensor) -> None:
+    def own_entry(self, what: str, parts: Tensors, tensor: torch.Tensor) -> None:
         self.one_each(what, parts)
-        if parts[self._rank].numel() != tensor.numel():
+        if parts[self.rank].numel() != tensor.numel():
             raise ArgumentError(
-                f"expected {what}[{self._rank}] to have the size of this rank's tensor, "
-                f"{list(tensor.shape)}, got {list(parts[self._rank].shape)}"
+                f"expected {what}[{self.rank}] to have the size of this rank's tensor, "
+                f"{list(tensor.shape)}, got {list(parts[self.rank].shape)}"
             )
 
-    def _multiple(self, what: str, whole: torch.Tensor, part: torch.Tensor) -> None:
-        if whole.numel() != self._size * part.numel():
+    def multiple(self, what: str, whole: torch.Tensor, part: torch.Tensor) -> None:
+        if whole.numel() != self.size * part.numel():
             raise ArgumentError(
-                f"expected the {what} to have {self._size} x {part.numel()} elements, a "
+                f"expected the {what} to have {self.size} x {part.numel()} elements, a "
                 f"{list(part.shape)} tensor for each rank, got {list(whole.shape)}"
             )
 
-    def all_reduce(self, tensors: Tensors, op: Any, root: int | None = None) -> Plan:
-        [targets] = real(tensors, sparse=len(tensors) == 1 and root is None)
-        name = _reduction(op, tensors)
-        if targets[0].is_sparse and name != "sum":
-            raise ArgumentError(f"expected SUM for a sparse tensor, got {name.upper()}")
-        detail = f"{describe(tensors)}, {name.upper()}"
-        if root is not None:
-            detail += f", {self.member('dst', root)}"
-        sources, name = _scaled(op, name, targets)
-        size = (sum(_sizes(targets)),)
-        keep = root in (None, self._rank)
-        return detail, "", Transfer("all_reduce", sources, targets, size, size, name, root, keep)
-
-    def broadcast(self, tensors: Tensors, root: int) -> Plan:
-        [targets] = real(tensors)
-        size = (sum(_sizes(targets)),)
-        transfer = Transfer(
-            "broadcast", targets, targets, size, size, None, root, root != self._rank
-        )
-        return f"{describe(tensors)}, {self.member('src', root)}", "", transfer
-
-    def all_gather(self, outputs: Tensors, tensor: torch.Tensor) -> Plan:
-        sources, targets = real([tensor], outputs)
-        self._own_entry("tensor_list", targets, sources[0])
-        transfer = Transfer("all_gather", sources, targets, _sizes(sources), _sizes(targets))
-        return describe(outputs), "", transfer
-
-    def all_gather_coalesced(self, outputs: Sequence[Tensors], tensors: Tensors) -> Plan:
-        self.one_each("output_tensor_lists", outputs)
-        sources, *lists = real(tensors, *outputs)
-        for part in lists:
-            if _sizes(part) != _sizes(sources):
-                raise ArgumentError(
-                    f"expected each output list to match the inputs, {describe(sources)}, "
-                    f"got {describe(part) if part else 'an empty list'}"
-                )
-        size, targets = sum(_sizes(sources)), list(itertools.chain(*lists))
-        transfer = Transfer("all_gather", sources, targets, (size,), (size,) * self._size)
-        return describe(tensors), "", transfer
-
-    def all_gather_into_tensor(self, output: torch.Tensor, tensor: torch.Tensor) -> Plan:
-        sources, targets = real([tensor], [output])
-        self._multiple("output", output, tensor)
-        size = _sizes(sources)
-        return (
-            describe([tensor]),
-            "",
-            Transfer("all_gather", sources, targets, size, size * self._size),
-        )
-
-    def gather(self, outputs: Tensors, tensor: torch.Tensor, root: int) -> Plan:
-        detail = f"{describe([tensor])}, {self.member('dst', root)}"
-        sources, targets = real([tensor], outputs)
-        if keep := self._rank == root:
-            self._alike("gather_list", targets, sources[0])
-        else:
-            targets = sources * self._size
-        size = _sizes(sources)
-        transfer = Transfer(
-            "all_gather", sources, targets, size, size * self._size, None, root, keep
-        )
-        return detail, "", transfer
-
-    def scatter(self, tensor: torch.Tensor, inputs: Tensors, root: int) -> Plan:
-        detail = f"{describe([tensor])}, {self.member('src', root)}"
-        targets, sources = real([tensor], inputs)
-        if self._rank == root:
-            self._alike("scatter_list", sources, targets[0])
-        else:
-            sources = targets * self._size  # The same program as the root's, which ignores them.
-        size = _sizes(targets)
-        return (
-            detail,
-            "",
-            Transfer("scatter", sources, targets, size * self._size, size, None, root),
-        )
-
-    def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, op: Any) -> Plan:
-        targets, sources = real([output], inputs)
-        self._own_entry("input_list", sources, targets[0])
-        return self._reduce_scatter(inputs, sources, targets, _sizes(sources), op)
-
-    def reduce_scatter_tensor(self, output: torch.Tensor, tensor: torch.Tensor, op: Any) -> Plan:
-        targets, sources = real([output], [tensor])
-        self._multiple("input", tensor, output)
-        return self._reduce_scatter([tensor], sources, targets, _sizes(targets) * self._size, op)
-
-    def _reduce_scatter(
-        self, given: Tensors, sources: Tensors, targets: Tensors, send: tuple[int, ...], op: Any
-    ) -> Plan:
-        shown = _reduction(op, given)
-        sources, name = _scaled(op, shown, sources)
-        transfer = Transfer("reduce_scatter", sources, targets, send, _sizes(targets), name)
-        return f"{describe(given)}, {shown.upper()}", "", transfer
-
-    def all_to_all(self, outputs: Tensors, inputs: Tensors) -> Plan:
-        self.one_each("input_tensor_list", inputs)
-        self.one_each("output_tensor_list", outputs)
-        sources, targets = real(inputs, outputs)
-        return self._all_to_all(sources, targets, _sizes(sources), _sizes(targets))
-
-    def all_to_all_single(
-        self,
-        output: torch.Tensor,
-        tensor: torch.Tensor,
-        receive: Sequence[int],
-        send: Sequence[int],
-    ) -> Plan:
-        sources, targets = real([tensor], [output])
-        sent = self._split("input", sources[0], send)
-        return self._all_to_all(sources, targets, sent, self._split("output", targets[0], receive))
-
-    @staticmethod
-    def _all_to_all(
-        sources: Tensors, targets: Tensors, send: tuple[int, ...], receive: tuple[int, ...]
-    ) -> Plan:
-        kind = describe(sources[:1]).partition("[")[0]
-        own = f"{describe(sources)} to {describe(targets)}".replace(kind, "")
-        return kind, own, Transfer("all_to_all", sources, targets, send, receive)
-
-    def _split(self, side: str, tensor: torch.Tensor, splits: Sequence[int]) -> tuple[int, ...]:
+    def split(self, side: str, tensor: torch.Tensor, splits: Sequence[int]) -> tuple[int, ...]:
+        """The slots into which these counts of rows cut the tensor."""
         if tensor.dim() == 0:
             raise ArgumentError(f"expected the {side} to have a dimension to split, got a scalar")
         rows = len(tensor)
         if not len(splits):
-            if rows % self._size:
+            if rows % self.size:
                 raise ArgumentError(
-                    f"expected the {side}'s {rows} rows to divide by the group's {self._size} "
+                    f"expected the {side}'s {rows} rows to divide by the group's {self.size} "
                     f"ranks; pass {side}_split_sizes"
                 )
-            splits = [rows // self._size] * self._size
+            splits = [rows // self.size] * self.size
         self.one_each(f"{side}_split_sizes", splits)
         if min(splits) < 0 or sum(splits) != rows:
             raise ArgumentError(

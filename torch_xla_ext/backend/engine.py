@@ -1,43 +1,73 @@
-"""The one path of every collective: validate, agree, route, run, complete."""
+"""The one path of every call: prepare, agree, route, start, wait."""
 
 import concurrent.futures
 import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
-from torch_xla_ext import _roll_call
 from torch_xla_ext._compat import xla
-from torch_xla_ext._errors import CollectiveArgumentError, CollectiveError, name_ranks
-from torch_xla_ext._futures import arrives, in_background
-from torch_xla_ext._options import Options
-from torch_xla_ext.backend.arguments import ArgumentError, Arguments, Planner, refuse_sharded
-from torch_xla_ext.backend.lane import Lane
-from torch_xla_ext.backend.work import Work
-from torch_xla_ext.guard import agreement
-from torch_xla_ext.guard.agreement import Terms
-from torch_xla_ext.guard.calls import Call
+from torch_xla_ext.backend.arguments import ArgumentError, Members
+from torch_xla_ext.backend.ops import Row
+from torch_xla_ext.backend.work import Work, wait_and_finish
+from torch_xla_ext.bootstrap import handshake
+from torch_xla_ext.errors import CollectiveArgumentError, CollectiveError, name_ranks
+from torch_xla_ext.guard.agreement import ISOLATED, NO_RUNTIME, Terms
+from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.guard.guard import Guard
-from torch_xla_ext.schedule import graph, reads, regions
+from torch_xla_ext.hlo.lowering import ALL_TO_ALL
+from torch_xla_ext.options import Options
+from torch_xla_ext.schedule.scheduler import Flush, scheduler
 from torch_xla_ext.transport import gloo, routing
 from torch_xla_ext.transport.device import Device
 from torch_xla_ext.transport.host import Host
-from torch_xla_ext.transport.messages import Messages
-from torch_xla_ext.transport.routing import Route, Seat
-from torch_xla_ext.transport.transfer import Flight, Transfer, copy_locally
+from torch_xla_ext.transport.routing import Route, Router
+from torch_xla_ext.transport.transfer import (
+    OVER,
+    Flight,
+    FutureFlight,
+    Local,
+    Plan,
+    Transfer,
+    Transport,
+)
+from torch_xla_ext.utils.futures import SerialExecutor, arrives, in_background
 
 log = logging.getLogger("torch_xla_ext")
 
-_CPU = Route("the tensors are on the CPU")
-_SPMD = Route("under SPMD a rank is a process, not a device")
 # How long a rank with wrong arguments waits to tell the others, before it raises and maybe exits.
 _REFUSAL_SECONDS = 1.0
+
+
+class Op(NamedTuple):
+    """A call whose arguments are known to be right.
+
+    If `call` has its number already, this is a later step of that call, such as an object's second
+    frame. The ranks do not agree again on such a transfer.
+    """
+
+    call: Call
+    transfer: Transfer | None = None  # Without one the ranks only meet, as in a barrier.
+    flush: Flush = Flush.NOTHING
+    route: Route | None = None  # A host route that it must take. Else the group's route applies.
+    result: Any = None
+    async_op: bool = False
+    functional: bool = False  # Whether it comes from torch's functional collectives.
+    timeout: float | None = None
+    refusal: str | None = None  # Why this rank wants the meeting to fail on all ranks.
+
+    @property
+    def is_message(self) -> bool:
+        return self.route is routing.MESSAGE
+
+    @property
+    def on_xla(self) -> bool:
+        return self.transfer is not None and self.transfer.on_xla
 
 
 class Engine:
@@ -47,270 +77,214 @@ class Engine:
         self,
         store: dist.Store,
         label: str,
-        rank: int,
-        ranks: Sequence[int],
+        members: Members,
         timeout: float,
         options: Options,
-        world: Sequence[Seat] | None,
+        world: Router | None,
     ) -> None:
-        """`store` is fresh from `_roll_call.meet`. `world` holds all ranks' seats, if known."""
-        size = len(ranks)
-        self.rank, self.ranks, self.options = rank, ranks, options
-        self.arguments = Arguments(rank, ranks)
-        address = _roll_call.choose_address(store, rank, size)
+        """`store` is fresh from `handshake.meet`. `world` is the default group's router."""
+        rank, ranks, size = members.rank, members.ranks, members.size
+        self.members, self.options = members, options
+        address = handshake.choose_address(store, rank, size)
         # A peer may be reading a traced result, which waits for this rank to launch its graph.
-        self.guard = Guard(store, label, rank, ranks, address, timeout, graph.flush_for_peer)
-        seats = _roll_call.exchange(store, "seat", rank, size, routing.own_seat())
-        self.gloo = gloo.connect(dist.PrefixStore("gloo", store), rank, size, address, timeout)
-        self.host, self.messages = Host(self.gloo), Messages(self.gloo)
-        self.seats = [Seat(*seat) for seat in seats] if all(seats) else None
-        self._world = world
-        self._route = self._choose_route()
-        self._lane = Lane()
-        self._unfinished: Future[Any] | None = None
+        self.guard = Guard(store, label, rank, ranks, address, timeout, scheduler.flush_for_peer)
+        self.router = Router(world, options.subgroups_on_device)
+        self.router.learn(handshake.exchange(store, "replica", rank, size, routing.own_replica()))
+        context = gloo.connect(dist.PrefixStore("gloo", store), rank, size, address, timeout)
+        self.host = Host(context, ranks)
+        self._executor = SerialExecutor("xlax-async")
+        self._unfinished: concurrent.futures.Future[Any] | None = None
         self._turn = threading.RLock()
         # Rank 0 may host the store, so it must not leave before all are through with it.
-        self.guard.agree(Call("init_process_group", repr(options)))
+        self.guard.agree(Call("init_process_group", call_site(), repr(options)))
 
     def close(self, *, finish: bool = True) -> None:
         if finish and self._unfinished:
             arrives(self._unfinished, self.guard.timeout)
         self.guard.close()
-        self._lane.close()
-        if self.guard.failed or self.messages.unfinished or not finish:
-            gloo.disconnect(self.gloo)
+        self._executor.close()
+        if self.guard.failed or self.host.messages.unfinished or not finish:
+            gloo.disconnect(self.host.gloo)
             # Their threads must not wake up while the interpreter shuts down.
-            concurrent.futures.wait(list(self.messages.unfinished), 0.2)
+            concurrent.futures.wait(list(self.host.messages.unfinished), 0.2)
 
-    def _choose_route(self) -> Route | None:
-        if self.seats is None or xr.is_spmd():
-            return None
-        job = dist.get_world_size() if dist.is_initialized() else len(self.ranks)
-        route = routing.choose(self.seats, self._world, job, self.options.subgroups_on_device)
+    def check(self, row: Row, *args: Any, **kwargs: Any) -> Op:
+        """The op for a call of this row. If the arguments are wrong, it fails on all ranks."""
+        try:
+            detail, transfer, result, opts, own = row.check(self.members, *args, **kwargs)
+        except Exception as error:
+            self.refuse(row.name, error, collective=row.lowering is not None)
+        on_xla = transfer.on_xla
+        return Op(
+            Call(row.name, call_site(), detail, own),
+            transfer._replace(lowering=row.lowering, on_host=row.on_host),
+            Flush.GRAPH if on_xla else Flush.NOTHING,
+            routing.MESSAGE if row.lowering is None else None if on_xla else routing.CPU,
+            result,
+            getattr(opts, "asyncOp", True),
+        )
+
+    def submit(self, op: Op) -> Work:
+        try:
+            fuse = self._prepare(op)
+        except Exception as error:
+            self.refuse(op.call.name, error, collective=not op.is_message)
+        with self.turn(op.is_message):
+            call = op.call
+            if not call.number:
+                call = self.guard.begin(call, collective=not self._is_unchecked(op, fuse))
+            if op.flush is Flush.GRAPH_AND_WAIT:
+                idle = FutureFlight(in_background(xla.wait_for_device))
+                wait_and_finish(self.guard, call, idle, op.timeout)
+            if self._goes_to_background(op):
+                return self._in_background(op, call)
+            if not op.is_message and (backlog := self._executor.backlog()):
+                wait_and_finish(self.guard, call, FutureFlight(backlog))
+            flight = self._start(op, call, fuse)
+            if self._blocks(op, flight):
+                wait_and_finish(self.guard, call, flight)
+                flight = OVER
+        return Work(op.result, call, flight, functools.partial(wait_and_finish, self.guard))
+
+    def _prepare(self, op: Op) -> bool:
+        """Launch what the op needs launched. Or else return true: this rank could fuse it."""
+        sources = op.transfer.sources if op.transfer else ()
+        if op.transfer and op.on_xla:
+            if self.members.size == 1 and not op.is_message:
+                return False
+            route = op.route or self.router.route
+            if route and not route.on_device:
+                _refuse_sharded(op.transfer)
+            # Eager mode would launch each output by itself.
+            elif not xla.is_eager() and (
+                op.functional or (self.options.fuse and scheduler.may_fuse())
+            ):
+                return True
+        scheduler.prepare(op.flush, sources)
+        return False
+
+    def _is_unchecked(self, op: Op, fuse: bool) -> bool:
+        """Whether the ranks never compare it. A graph may replay a functional collective."""
+        return op.is_message or (op.functional and fuse and not self._needs_terms(op))
+
+    def _needs_terms(self, op: Op) -> bool:
+        """Whether this rank cannot start the op without hearing from the others."""
+        if op.transfer is None or op.transfer.lowering is ALL_TO_ALL:
+            return True
+        return not (op.route or self.router.route or op.call.number)
+
+    def _agree(self, op: Op, call: Call, fuse: bool) -> Terms:
+        """Make sure that all ranks make this call, and settle its padding and its mode."""
+        if (transfer := op.transfer) is None:
+            return self.guard.agree(call, refusal=op.refusal, timeout=op.timeout)
+        slots = transfer.send + transfer.receive
+        # One rank that must launch now, as in DDP's join(), makes all of them launch.
+        flags = (0 if fuse else ISOLATED) | (0 if xla.runtime_started() else NO_RUNTIME)
+        terms = Terms(min(slots), max(slots), flags)
+        checked = self.options.checks and call.number and not op.call.number
+        if not (checked or self._needs_terms(op)):
+            return terms
+        splits = (transfer.send, transfer.receive) if transfer.lowering is ALL_TO_ALL else None
+        terms = self.guard.agree(call, terms._replace(form=transfer.form), splits)
+        if not (op.route or self.router.route or terms.flags & NO_RUNTIME):
+            with self.guard.watching(call):  # The runtimes have started since the group was made.
+                wait = functools.partial(self.guard.wait, call)
+                self.router.learn(self.guard.all_gather(routing.own_replica(), wait))
+        return terms
+
+    def _start(self, op: Op, call: Call, fuse: bool) -> Flight:
+        terms = self._agree(op, call, fuse)
+        if (transfer := op.transfer) is None:
+            return OVER
+        route = op.route or self.router.route or routing.NO_RUNTIME
+        fused = fuse and route.on_device and not terms.flags & ISOLATED
+        if not op.call.number:
+            how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
+            log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
+        if op.functional and scheduler.recording and not fused and self.members.size > 1:
+            raise CollectiveArgumentError(
+                f"{call} takes the {route}. torch.compile would record its first result as a "
+                "constant; call it outside the compiled function.",
+                [self.members.ranks[self.members.rank]],
+            )
+        if not (terms.width or op.is_message):
+            return OVER
+        plan = Plan(call, terms.width, terms.narrowest == terms.width, terms.form != 0, fused)
+        peers = [transfer.root] if op.is_message and transfer.root is not None else None
+        with self.guard.watching(call, peers, local=True):
+            if fuse and not fused:
+                scheduler.flush(transfer.sources)
+            return self._transport(op, route).start(transfer, plan)
+
+    def _transport(self, op: Op, route: Route) -> Transport:
         if route.on_device:
-            reads.start()  # Now, since Python 3.12 starts no thread at exit.
-        return route
+            return Device(route)
+        return Local() if self.members.size == 1 and not op.is_message else self.host
 
-    def device_route(self, call: Call) -> Route:
-        """The route of XLA data. Ranks whose runtime started after the group find it out now."""
-        if not self._is_on_device and xr.is_spmd():
-            return _SPMD
-        if self._route is None:
-            self.guard.agree(call)
-            with self.guard.watching(call):
-                seats = self.guard.all_gather(
-                    routing.own_seat(), functools.partial(self.guard.wait, call)
-                )
-            self.seats = [Seat(*seat) for seat in seats]
-            self._route = self._choose_route()
-        assert self._route is not None
-        return self._route
+    def _blocks(self, op: Op, flight: Flight) -> bool:
+        """Whether the caller waits now. XLA targets of the host route are filled on its thread."""
+        if flight is OVER or op.is_message:
+            return False
+        if op.on_xla and flight.on_device:
+            return self.options.checks and not op.async_op
+        return True
 
-    @property
-    def _is_on_device(self) -> bool:
-        return self._route is not None and self._route.on_device
+    def _goes_to_background(self, op: Op) -> bool:
+        if not op.async_op or op.is_message or op.on_xla:
+            return False
+        return self.members.size > 1 and not self._executor.is_current_thread()
 
-    @property
-    def knows_route(self) -> bool:
-        return self._route is not None or xr.is_spmd()
+    def _in_background(self, op: Op, call: Call) -> Work:
+        """Agree, start and wait on the group's own thread, which also keeps the deadline."""
 
-    def trace_route(self, call: Call, route: Route, how: str = "") -> None:
-        log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
+        def run() -> None:
+            wait_and_finish(self.guard, call, self._start(op, call, fuse=False))
+
+        def finish(call: Call, flight: Flight, timeout: float | None) -> None:
+            if timeout or scheduler.has_collectives():  # Only this thread can launch those.
+                self.guard.wait(call, flight.wait, timeout=timeout, notice_departures=False)
+            flight.finish()
+
+        flight = FutureFlight(self._executor.submit(run))
+        self._unfinished = flight.background = flight.future
+        return Work(op.result, call, flight, finish)
 
     @contextlib.contextmanager
-    def turn(self, call: Call) -> Iterator[None]:
-        """Begin a call on this thread, after the calls that run in the background."""
-        with contextlib.nullcontext() if self._lane.is_current_thread() else self._turn:
+    def turn(self, is_message: bool = False) -> Iterator[None]:
+        """Keep other threads' collectives out. A message needs no turn."""
+        free = is_message or self._executor.is_current_thread()
+        with contextlib.nullcontext() if free else self._turn:
             try:
-                self.guard.begin(call)
-                if backlog := self._lane.backlog():
-                    with self.guard.watching(call):
-                        self.guard.wait(call, functools.partial(arrives, backlog))
                 yield
             except CollectiveError:
                 if self.guard.failed:  # Reading a tensor to save it must not launch them.
-                    graph.forget_collectives()
+                    scheduler.forget_collectives()
                 raise
 
-    def refuse(self, name: str, error: Exception) -> NoReturn:
+    def refuse(self, name: str, error: Exception, *, collective: bool = True) -> NoReturn:
         """This rank cannot make a call. Tell the ranks that do make it, and raise."""
-        call, me = Call(name, ""), self.ranks[self.rank]
+        me, tells = self.members.ranks[self.members.rank], collective and self.options.checks
         is_argument = isinstance(error, ArgumentError)
         reason = str(error) if is_argument else f"{type(error).__name__}: {error}"
-        self.guard.begin(call, collective=self.options.checks)
-        if self.options.checks:
-            arrives(self._lane.submit(lambda: self.guard.refuse(call, reason)), _REFUSAL_SECONDS)
+        call = self.guard.begin(Call(name, call_site()), collective=tells)
+        if tells:
+            arrives(
+                self._executor.submit(lambda: self.guard.refuse(call, reason)), _REFUSAL_SECONDS
+            )
         message = f"{name} at {call.site} failed on {name_ranks([me])}: {reason}"
         if is_argument:
             raise CollectiveArgumentError(message, [me]) from None
         raise CollectiveError(message, [me]) from error
 
-    def agree(self, call: Call, transfer: Transfer, flags: int = 0) -> int:
-        """Settle the call and its padding with the other ranks. Returns everyone's flags."""
-        splits = (transfer.send, transfer.receive) if transfer.kind == "all_to_all" else None
-        if not (self.options.checks or splits):
-            return flags
-        terms = Terms(transfer.narrowest, transfer.width, flags, transfer.form)
-        transfer.narrowest, transfer.width, flags, form = self.guard.agree(call, terms, splits)
-        transfer.alike = form != 0
-        return flags
 
-    def land(
-        self, call: Call, flight: Flight, on_device: bool, timeout: float | None = None
-    ) -> None:
-        """Wait for a transfer and finish it."""
-        try:
-            with self.guard.watching(call):
-                # Gloo reports a lost peer itself, and only if its data is still needed.
-                self.guard.wait(call, flight.wait, notice_departures=on_device, timeout=timeout)
-                flight.finish()
-        except BaseException as error:
-            if self.guard.failed and not flight.wait(0):
-                if on_device:
-                    xla.abort_collectives(str(error) or repr(error))
-                else:
-                    gloo.disconnect(self.gloo)
-            raise
-
-    def in_order(
-        self,
-        call: Call,
-        task: Callable[[], None],
-        result: Any,
-        background: bool,
-        first: Callable[[], None] | None = None,
-    ) -> Work:
-        """Run a task that touches no XLA tensor, here or in the background. `first` runs here."""
-        if not background or self._lane.is_current_thread():
-            with self.turn(call):
-                if first:
-                    first()
-                task()
-            return Work(result)
-        with self._turn:
-            self.guard.begin(call)
-            if first:
-                first()
-            future = self._unfinished = self._lane.submit(task)
-        ready = functools.partial(arrives, future)
-
-        def complete(timeout: float | None) -> None:
-            if timeout or graph.has_collectives():  # Only this thread can launch those.
-                self.guard.wait(call, ready, timeout=timeout, notice_departures=False)
-            future.result()
-
-        return Work(result, ready, complete, future)
-
-    def collective(self, name: str, plan: Planner, result: Any, background: bool) -> Work:
-        try:
-            detail, own, transfer = plan(self.arguments)
-            fusing, alone = False, len(self.ranks) == 1
-            if transfer.on_xla and not alone:
-                if self._is_on_device:
-                    fusing = self.options.fuse and regions.enter()
-                else:
-                    refuse_sharded([*transfer.sources, *transfer.targets])
-                if not fusing:
-                    graph.flush(transfer.sources)
-        except Exception as error:
-            self.refuse(name, error)
-        call = Call(name, detail, own)
-        if alone:
-            self.guard.begin(call)
-            copy_locally(transfer)
-            return Work(result)
-        if not transfer.on_xla:
-            self.trace_route(call, _CPU)
-            return self.in_order(call, lambda: self._on_host(call, transfer), result, background)
-        with self.turn(call):
-            route = self.device_route(call)
-            if route.on_device:
-                return self._on_device(call, transfer, route, fusing, result, background)
-            self.trace_route(call, route)
-            self._on_host(call, transfer)
-            return Work(result)
-
-    def _on_host(self, call: Call, transfer: Transfer) -> None:
-        self.agree(call, transfer)
-        if transfer.width:
-            with self.guard.watching(call, local=True):
-                flight = self.host.start(transfer)
-            self.land(call, flight, on_device=False)
-
-    def _on_device(
-        self,
-        call: Call,
-        transfer: Transfer,
-        route: Route,
-        fusing: bool,
-        result: Any,
-        background: bool,
-    ) -> Work:
-        # One rank that must launch now, as in DDP's join(), makes all of them launch.
-        isolated = self.agree(call, transfer, 0 if fusing else agreement.ISOLATED)
-        self.trace_route(call, route, ", isolated" if isolated else ", fused")
-        if not transfer.width:
-            return Work(result)
-        with self.guard.watching(call, local=True):
-            if not isolated:
-                Device(route).trace(transfer)
-                return Work(result)
-            if fusing:
-                graph.flush(transfer.sources)
-            scalar = Device(route).start(transfer)
-        if background:
-            read = reads.Read(scalar)
-            return Work(result, read.wait, functools.partial(self.land, call, read, True))
-        if self.options.checks:
-            self.land(call, reads.Read(scalar), on_device=True)
-        return Work(result)
-
-    def traced(self, name: str, plan: Planner) -> None:
-        """A functional collective. It stays lazy and skips agreement, as a graph may replay it."""
-        try:
-            detail, own, transfer = plan(self.arguments)
-        except ArgumentError as error:
-            raise CollectiveArgumentError(f"{name}: {error}", [self.ranks[self.rank]]) from None
-        call = Call(name, detail, own)
-        if len(self.ranks) == 1:
-            return copy_locally(transfer)
-        if not self.knows_route or transfer.kind == "all_to_all":  # Only all ranks know these.
-            with self.turn(call):
-                self.device_route(call)
-                self.agree(call, transfer)
-        route = self.device_route(call)
-        if route.on_device and not xla.is_eager():  # Eager mode would launch each output by itself.
-            self.guard.begin(call, collective=False)
-            self.trace_route(call, route, ", fused")
-            if transfer.width:
-                Device(route).trace(transfer)
-        elif xla.dynamo_is_tracing():
-            raise CollectiveArgumentError(
-                f"{call} takes the {route}. torch.compile would record its first result as a "
-                "constant; call it outside the compiled function.",
-                [self.ranks[self.rank]],
-            )
-        else:
-            self.collective(name, plan, None, background=False)
-
-    def barrier(
-        self, background: bool, timeout: float | None = None, *, flush: bool = True
-    ) -> Work:
-        """Launch this rank's pending work, wait for its device, then meet on the host."""
-        call = Call("barrier", "")
-        flush = flush and xla.runtime_started()
-        try:
-            if flush:
-                graph.flush()
-        except Exception as error:
-            self.refuse(call.name, error)
-
-        def drain() -> None:
-            drained = in_background(xla.wait_for_device)
-            with self.guard.watching(call):
-                self.guard.wait(call, functools.partial(arrives, drained), timeout=timeout)
-
-        def meet() -> None:
-            self.guard.agree(call, timeout=timeout)
-
-        return self.in_order(call, meet, [], background, first=drain if flush else None)
+def _refuse_sharded(transfer: Transfer) -> None:
+    if not xr.is_spmd():
+        return
+    given = *transfer.sources, *transfer.targets
+    tensors = [getattr(tensor, "global_tensor", tensor) for tensor in given]  # XLAShardedTensor
+    scheduler.flush(tensors)  # A result's sharding is known only once it is compiled.
+    if any(map(xla.is_sharded, tensors)):
+        raise ArgumentError(
+            "expected a tensor that this process holds whole, got one that SPMD has sharded over "
+            "the devices. Its value is already global, so compute on it directly, or pass .cpu()"
+        )

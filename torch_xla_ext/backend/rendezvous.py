@@ -4,17 +4,16 @@ import datetime
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
-from torch_xla_ext import _net, _stores
+from torch_xla_ext import hlo
 from torch_xla_ext._compat import xla
-from torch_xla_ext.transport.device import Device
-from torch_xla_ext.transport.routing import Route
+from torch_xla_ext.bootstrap import addresses, stores
+from torch_xla_ext.hlo.lowering import ALL_REDUCE
+from torch_xla_ext.schedule import programs
 
 _ADDRESS_BYTES = 256
 
@@ -53,20 +52,30 @@ def _identity() -> tuple[int, int]:
     return (xr.global_ordinal(), xr.global_device_count()) if xla.is_replica() else (0, 1)
 
 
+def _largest_on_any_rank(row: torch.Tensor, size: int) -> torch.Tensor:
+    if not xr.is_spmd():
+        shape = (tuple(row.shape),)
+        program = hlo.Collective(ALL_REDUCE, "u8", shape, shape, (tuple(range(size)),), "max")
+        return programs.run(program, [row])[0].cpu()
+    from torch_xla.distributed import spmd
+
+    count = xr.global_runtime_device_count()
+    sharding = spmd.Mesh(list(range(count)), (count, 1)).get_op_sharding((0, 1))
+    shards = [row[None]] * xr.addressable_runtime_device_count()
+    return xla.from_local_shards(shards, sharding).cpu().amax(0)
+
+
 def _store_through_device(rank: int, size: int, timeout: datetime.timedelta) -> dist.Store:
     """Rank 0 opens a store on a free port and tells the others where, over the XLA devices."""
     row, store = torch.zeros(_ADDRESS_BYTES, dtype=torch.uint8, device="cpu"), None
     if rank == 0:
         one_host = xr.local_process_count() == xr.process_count()
-        store = _stores.serve_store(0, timeout, one_host=one_host)
-        text = json.dumps([_net.LOOPBACK if one_host else _net.outward_address(), store.port])
+        store = stores.serve_store(0, timeout, one_host=one_host)
+        text = json.dumps(
+            [addresses.LOOPBACK if one_host else addresses.outward_address(), store.port]
+        )
         row[: len(text)] = row.new_tensor(list(text.encode()))
-    if xr.is_spmd():
-        row = xla.spmd_all_gather(row).amax(0)
-    else:
-        everyone = tuple(range(size))
-        device = Device(Route("start-up", everyone, (everyone,)))
-        row = device.exchange_bytes("broadcast", row, (_ADDRESS_BYTES,), 0)[0].cpu()
+    row = _largest_on_any_rank(row, size)
     host, port = json.loads(row.numpy().tobytes().rstrip(b"\0"))
     return store or dist.TCPStore(host, port, timeout=timeout)
 
@@ -76,8 +85,8 @@ def _from_environment(rank: int, size: int, timeout: datetime.timedelta) -> dist
     if size == 1:
         return dist.HashStore()
     if key not in _open_stores:
-        _open_stores[key] = _stores.master_store(
-            rank, timeout, one_host=_stores.launched_on_one_host(size)
+        _open_stores[key] = stores.master_store(
+            rank, timeout, one_host=stores.launched_on_one_host(size)
         )
     return _open_stores[key]
 
@@ -103,14 +112,10 @@ def _setting(name: str, given: int) -> int:
 
 
 def rendezvous(
-    original: Callable[..., Iterator[Any]],
-    url: str,
-    rank: int,
-    size: int,
-    timeout: datetime.timedelta,
+    url: str, rank: int, size: int, timeout: datetime.timedelta
 ) -> tuple[dist.Store, int, int]:
     if url not in ("env://", "xla://"):
-        return next(original(url, rank, size, timeout=timeout))
+        return next(dist.rendezvous(url, rank, size, timeout=timeout))
 
     has_own_rank = _has_own_rank()
     if has_own_rank and url == "xla://":

@@ -1,34 +1,54 @@
-"""The handles that asynchronous calls return."""
+"""The handle that a call returns, and the one place that waits for a transfer."""
 
 import datetime
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from torch_xla_ext._compat import c10d
+from torch_xla_ext._compat import autograd
+from torch_xla_ext.guard.calls import Call
+from torch_xla_ext.guard.guard import Guard
+from torch_xla_ext.transport.transfer import OVER, Flight
+
+
+def wait_and_finish(
+    guard: Guard, call: Call, flight: Flight, timeout: float | None = None
+) -> int | None:
+    """If the flight fails or outlasts the deadline, so does the group, naming the rank at fault."""
+    try:
+        with guard.watching(call, flight.peers):
+            guard.wait(
+                call,
+                flight.wait,
+                suspects=flight.peers,
+                notice_departures=not flight.notices_departures,
+                timeout=timeout,
+            )
+            return flight.finish()
+    except BaseException as error:
+        if guard.failed and not flight.wait(0):
+            flight.abort(str(error) or repr(error))
+        raise
+
+
+class _AllOf(Flight):
+    def __init__(self, works: Sequence["Work"]) -> None:
+        self.works = works
+
+    def wait(self, seconds: float) -> bool:
+        return all(work.is_completed() for work in self.works)
 
 
 class Work(dist.Work):
-    """A call that `ready(seconds)` finds over, and that `complete(timeout)` waits for and ends.
+    """`finish(call, flight, timeout)` runs once, on the first thread that needs the outcome."""
 
-    `complete` runs once, on the first thread that needs the outcome. `background` is the future of
-    a call that makes progress by itself. With no arguments the work is already done.
-    """
-
-    def __init__(
-        self,
-        result: Any,
-        ready: Callable[[float], bool] | None = None,
-        complete: Callable[[float | None], Any] | None = None,
-        background: "Future[Any] | None" = None,
-    ) -> None:
+    def __init__(self, result: Any, call: Any, flight: Flight, finish: Callable[..., Any]) -> None:
         super().__init__()
-        self._result, self._ready, self._complete = result, ready, complete
-        self._background = background
+        self.call = call
+        self._result, self._flight, self._finish = result, flight, finish
         self._lock = threading.RLock()
         self._error: Exception | None = None
         self._source: int | None = None
@@ -36,20 +56,20 @@ class Work(dist.Work):
 
     @classmethod
     def of_all(cls, works: Sequence["Work"], result: Any) -> "Work":
-        def complete(timeout: float | None) -> None:
+        def finish(call: None, flight: Flight, timeout: float | None) -> None:
             for work in works:
                 work.wait(datetime.timedelta(seconds=timeout or 0))
 
-        return cls(result, lambda _: all(work.is_completed() for work in works), complete)
+        return cls(result, None, _AllOf(works), finish)
 
     def _settle(self, timeout: float | None = None) -> None:
         with self._lock:
-            if self._complete:
+            if self._flight is not OVER:
                 try:
-                    self._source = self._complete(timeout)
+                    self._source = self._finish(self.call, self._flight, timeout)
                 except Exception as error:
                     self._error = error
-                self._complete = None
+                self._flight = OVER
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         self._settle(timeout.total_seconds() if timeout else None)
@@ -58,9 +78,9 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        if self._complete and self._ready and self._ready(0):
+        if self._flight.wait(0):
             self._settle()
-        return self._complete is None
+        return self._flight is OVER
 
     def is_success(self) -> bool:
         self.is_completed()
@@ -98,10 +118,11 @@ class Work(dist.Work):
                     future.set_result(self._result)
 
             # DDP's C++ takes an exception that Python set for a value, but not one that is raised.
-            in_backward = c10d.backward_pass() is not None
-            self._future = future.then(lambda done: done.value()) if in_backward else future
-            if self._background:
-                self._background.add_done_callback(resolve)
+            self._future = (
+                future.then(lambda done: done.value()) if autograd.in_backward() else future
+            )
+            if background := self._flight.background:
+                background.add_done_callback(resolve)
             else:
                 resolve()
         return self._future

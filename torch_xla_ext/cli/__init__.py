@@ -1,4 +1,4 @@
-"""The `xlax` command. Each subcommand's module has `add_arguments(parser)` and `main(args)`."""
+"""The `xlax` command. Each subcommand's `command.py` has `add_arguments` and `main`."""
 
 import argparse
 import importlib
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args(argv)
     # Only the chosen module loads, so that `check` can explain an install that does not import.
-    module = importlib.import_module(f"{__name__}.{chosen.command}")
+    module = importlib.import_module(f"{__name__}.{chosen.command}.command")
     parser = argparse.ArgumentParser(
         prog=f"xlax {chosen.command}", description=module.__doc__, allow_abbrev=False
     )

@@ -2,7 +2,7 @@
 
 import os
 
-from torch_xla_ext import _versions
+from torch_xla_ext.utils import versions
 
 
 def present_device() -> str:
@@ -12,7 +12,9 @@ def present_device() -> str:
     try:
         from torch_xla_ext._compat import xla
 
-        return xla.present_device() or "MULTICPU"
+        if xla.found_libtpu and xla.tpu.num_available_chips():
+            return "TPU"
+        return "NEURON" if xla.found_neuron else "MULTICPU"
     finally:
         os.environ.clear()
         os.environ.update(before)
@@ -20,9 +22,9 @@ def present_device() -> str:
 
 def prepare_environment() -> None:
     """Set the variables that ranks inherit. Raises ImportError if the install does not fit."""
-    _versions.require_supported_torch()
+    versions.require_supported_torch()
     if not os.environ.get("PJRT_DEVICE"):
         os.environ["PJRT_DEVICE"] = present_device()
     if os.environ["PJRT_DEVICE"] == "MULTICPU":
-        _versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
+        versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")

@@ -1,4 +1,4 @@
-"""Every tensor collective with its known answer. `xlax check` and the tests share this table.
+"""Every tensor collective with its known answer. `xlax check`, `xlax bench` and the tests use it.
 
 All ranks' inputs come from one seed, so each rank works out the right result by itself.
 """
@@ -8,14 +8,14 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.transport.host import flatten, raw
+from torch_xla_ext.transport.buffers import flatten, raw
 
 DTYPES = [
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
@@ -55,6 +55,19 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 # Each tensor that a call wrote or had to leave alone, with its right value.
 Outcome = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class Sample(NamedTuple):
+    """A call that is ready to be made."""
+
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+    outcome: Outcome
+
+    def run(self) -> Outcome:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            self.function(*self.args)
+        return self.outcome
 
 
 @dataclasses.dataclass
@@ -140,108 +153,104 @@ class Trial:
                 )
 
 
-def broadcast(t: Trial) -> Outcome:
+def broadcast(t: Trial) -> Sample:
     x = t.put(t.data(t.rank))
-    dist.broadcast(x, t.src, t.group)
-    return [(x, t.data(t.root))]
+    return Sample(dist.broadcast, (x, t.src, t.group), [(x, t.data(t.root))])
 
 
-def scatter(t: Trial) -> Outcome:
+def scatter(t: Trial) -> Sample:
     out = t.junk()
     parts = [t.put(t.data(r)) for r in t.everyone] if t.rank == t.root else None
-    dist.scatter(out, parts, t.src, t.group)
-    return [(out, t.data(t.rank))]
+    return Sample(dist.scatter, (out, parts, t.src, t.group), [(out, t.data(t.rank))])
 
 
-def gather(t: Trial) -> Outcome:
+def gather(t: Trial) -> Sample:
     x = t.put(t.data(t.rank))
     outs = [t.junk() for _ in t.everyone] if t.rank == t.root else None
-    dist.gather(x, outs, t.src, t.group)
-    return [(x, t.data(t.rank))] + [(out, t.data(r)) for r, out in enumerate(outs or [])]
+    outcome = [(x, t.data(t.rank))] + [(out, t.data(r)) for r, out in enumerate(outs or [])]
+    return Sample(dist.gather, (x, outs, t.src, t.group), outcome)
 
 
-def all_gather(t: Trial, uneven: bool = False) -> Outcome:
+def all_gather(t: Trial, uneven: bool = False) -> Sample:
     parts = [t.data(r, shape=t.rows(r + 1) if uneven else None) for r in t.everyone]
     outs = [t.junk(part.shape) for part in parts]
-    dist.all_gather(outs, t.put(parts[t.rank]), t.group)
-    return list(zip(outs, parts, strict=True))
+    args = outs, t.put(parts[t.rank]), t.group
+    return Sample(dist.all_gather, args, list(zip(outs, parts, strict=True)))
 
 
-def all_gather_into_tensor(t: Trial) -> Outcome:
-    whole = torch.cat([t.data(r, shape=(1, *t.shape)) for r in t.everyone])
-    out = t.junk(whole.shape)
-    dist.all_gather_into_tensor(out, t.put(whole[t.rank : t.rank + 1]), t.group)
-    return [(out, whole)]
+def all_gather_into_tensor(t: Trial) -> Sample:
+    whole = torch.cat([t.data(r, shape=t.rows(1)) for r in t.everyone])
+    out, x = t.junk(whole.shape), t.put(whole.chunk(t.size)[t.rank])
+    return Sample(dist.all_gather_into_tensor, (out, x, t.group), [(out, whole)])
 
 
-def all_gather_coalesced(t: Trial) -> Outcome:
+def all_gather_coalesced(t: Trial) -> Sample:
     parts = [[t.data(r, 0), t.data(r, 1, shape=(5,))] for r in t.everyone]
     outs = [[t.junk(x.shape) for x in pair] for pair in parts]
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        dist.all_gather_coalesced(outs, [t.put(x) for x in parts[t.rank]], t.group)
-    return [(outs[r][i], parts[r][i]) for r in t.everyone for i in range(2)]
+    args = outs, [t.put(x) for x in parts[t.rank]], t.group
+    outcome = [(outs[r][i], parts[r][i]) for r in t.everyone for i in range(2)]
+    return Sample(dist.all_gather_coalesced, args, outcome)
 
 
-def all_to_all(t: Trial, uneven: bool = False, single: bool = False) -> Outcome:
+def all_to_all(t: Trial, uneven: bool = False, single: bool = False) -> Sample:
     def part(source: int, target: int) -> torch.Tensor:
         return t.data(source, target, shape=t.rows(source + 2 * target + 1 if uneven else 1))
 
     sent, due = [part(t.rank, r) for r in t.everyone], [part(r, t.rank) for r in t.everyone]
     if single:
-        out = t.junk(torch.cat(due).shape)
-        receive, send = ([len(x) for x in side] if uneven else None for side in (due, sent))
-        dist.all_to_all_single(out, t.put(torch.cat(sent)), receive, send, t.group)
-        return [(out, torch.cat(due))]
+        whole = torch.cat(due)
+        out, x = t.junk(whole.shape), t.put(torch.cat(sent))
+        splits = ([len(x) for x in side] if uneven else None for side in (due, sent))
+        return Sample(dist.all_to_all_single, (out, x, *splits, t.group), [(out, whole)])
     outs = [t.junk(x.shape) for x in due]
-    dist.all_to_all(outs, [t.put(x) for x in sent], t.group)
-    return list(zip(outs, due, strict=True))
+    args = outs, [t.put(x) for x in sent], t.group
+    return Sample(dist.all_to_all, args, list(zip(outs, due, strict=True)))
 
 
-def send_and_recv(t: Trial) -> Outcome:
+def send_and_recv(t: Trial) -> Sample:
+    def trade(*messages: dist.P2POp) -> None:
+        for work in dist.batch_isend_irecv(list(messages)):
+            work.wait()
+
     out, after, before = t.junk(), (t.rank + 1) % t.size, (t.rank - 1) % t.size
     sending = dist.P2POp(dist.isend, t.put(t.data(t.rank)), t.ranks[after], t.group)
     receiving = dist.P2POp(dist.irecv, out, t.ranks[before], t.group)
-    for work in dist.batch_isend_irecv([sending, receiving]):
-        work.wait()
-    return [(out, t.data(before))]
+    return Sample(trade, (sending, receiving), [(out, t.data(before))])
 
 
-def all_reduce(t: Trial) -> Outcome:
+def all_reduce(t: Trial) -> Sample:
     x = t.put(t.data(t.rank))
-    dist.all_reduce(x, t.reduce_op, t.group)
-    return [(x, t.reduced())]
+    return Sample(dist.all_reduce, (x, t.reduce_op, t.group), [(x, t.reduced())])
 
 
-def all_reduce_coalesced(t: Trial) -> Outcome:
+def all_reduce_coalesced(t: Trial) -> Sample:
     xs = [t.put(t.data(t.rank, 0)), t.put(t.data(t.rank, 1, shape=(5,)))]
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        dist.all_reduce_coalesced(xs, t.reduce_op, t.group)
-    return [(xs[0], t.reduced(0)), (xs[1], t.reduced(1, shape=(5,)))]
+    outcome = [(xs[0], t.reduced(0)), (xs[1], t.reduced(1, shape=(5,)))]
+    return Sample(dist.all_reduce_coalesced, (xs, t.reduce_op, t.group), outcome)
 
 
-def reduce(t: Trial) -> Outcome:
+def reduce(t: Trial) -> Sample:
     x = t.put(t.data(t.rank))
-    dist.reduce(x, t.src, t.reduce_op, t.group)
-    return [(x, t.reduced())] if t.rank == t.root else []
+    outcome = [(x, t.reduced())] if t.rank == t.root else []
+    return Sample(dist.reduce, (x, t.src, t.reduce_op, t.group), outcome)
 
 
-def reduce_scatter(t: Trial, uneven: bool = False) -> Outcome:
+def reduce_scatter(t: Trial, uneven: bool = False) -> Sample:
     shapes = [t.rows(r + 1) if uneven else t.shape for r in t.everyone]
-    out = t.junk(shapes[t.rank])
+    out, due = t.junk(shapes[t.rank]), t.reduced(t.rank, shape=shapes[t.rank])
     parts = [t.put(t.data(t.rank, r, shape=shapes[r])) for r in t.everyone]
-    dist.reduce_scatter(out, parts, t.reduce_op, t.group)
-    return [(out, t.reduced(t.rank, shape=shapes[t.rank]))]
+    return Sample(dist.reduce_scatter, (out, parts, t.reduce_op, t.group), [(out, due)])
 
 
-def reduce_scatter_tensor(t: Trial) -> Outcome:
+def reduce_scatter_tensor(t: Trial) -> Sample:
     shape = t.rows(1)
     whole, out = torch.cat([t.data(t.rank, r, shape=shape) for r in t.everyone]), t.junk(shape)
     x = t.put(whole)
-    dist.reduce_scatter_tensor(out, x, t.reduce_op, t.group)
-    return [(out, t.reduced(t.rank, shape=shape)), (x, whole)]
+    outcome = [(out, t.reduced(t.rank, shape=shape)), (x, whole)]
+    return Sample(dist.reduce_scatter_tensor, (out, x, t.reduce_op, t.group), outcome)
 
 
-MOVES: dict[str, Callable[[Trial], Outcome]] = {
+MOVES: dict[str, Callable[[Trial], Sample]] = {
     "broadcast": broadcast,
     "scatter": scatter,
     "gather": gather,
@@ -255,7 +264,7 @@ MOVES: dict[str, Callable[[Trial], Outcome]] = {
     "all_to_all_single, uneven": functools.partial(all_to_all, uneven=True, single=True),
     "send and recv": send_and_recv,
 }
-REDUCTIONS: dict[str, Callable[[Trial], Outcome]] = {
+REDUCTIONS: dict[str, Callable[[Trial], Sample]] = {
     "all_reduce": all_reduce,
     "all_reduce_coalesced": all_reduce_coalesced,
     "reduce": reduce,
@@ -264,6 +273,8 @@ REDUCTIONS: dict[str, Callable[[Trial], Outcome]] = {
     "reduce_scatter_tensor": reduce_scatter_tensor,
 }
 CALLS = MOVES | REDUCTIONS
+# One call for each lowering.
+LOWERED = ("broadcast", "scatter", "all_gather", "all_to_all", "all_reduce", "reduce_scatter")
 # The other reductions share these two's lowerings.
 _EVERY_OPERATOR = ("all_reduce", "reduce_scatter")
 
@@ -278,4 +289,4 @@ def trials(name: str, **settings: Any) -> Iterator[Trial]:
 
 def verify(name: str, **settings: Any) -> None:
     for trial in trials(name, **settings):
-        trial.verify(CALLS[name](trial))
+        trial.verify(CALLS[name](trial).run())

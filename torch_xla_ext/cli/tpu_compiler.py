@@ -7,20 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from torch_xla_ext import _versions, hlo
+from torch_xla_ext import hlo
 from torch_xla_ext.hlo.builder import TYPES
+from torch_xla_ext.hlo.lowering import (
+    ALL_GATHER,
+    BROADCAST,
+    LOWERINGS,
+    REDUCE_SCATTER,
+    SCATTER,
+    Lowering,
+)
 from torch_xla_ext.objects import plan
-
-_MOVES = {"broadcast": (0, 0), "scatter": (1, 0), "all_gather": (0, 1), "all_to_all": (1, 1)}
-_REDUCTIONS = {"all_reduce": (0, 0), "reduce_scatter": (1, 0)}
+from torch_xla_ext.utils import versions
 
 
 def _collective(
-    kind: str, type: str, slot: tuple[int, ...], groups: Any, op: str | None, **form: bool
+    lowering: Lowering, type: str, slot: tuple[int, ...], groups: Any, op: str | None, **form: bool
 ) -> hlo.Collective:
     whole = (len(groups[0]) * slot[0], *slot[1:])
-    sides = [(whole if per_rank else slot,) for per_rank in (_MOVES | _REDUCTIONS)[kind]]
-    return hlo.Collective(kind, type, sides[0], sides[1], groups, op, **form)
+    sides = [(whole if per_rank else slot,) for per_rank in (lowering.scatters, lowering.gathers)]
+    return hlo.Collective(lowering, type, sides[0], sides[1], groups, op, **form)
 
 
 def _operators(type: str) -> list[str]:
@@ -35,22 +41,26 @@ def lowerings(replicas: int) -> Iterator[tuple[str, str, hlo.Program]]:
     ring = math.gcd(replicas, 4)  # Large parts have forms of their own in small groups.
     rings = tuple(tuple(range(first, first + ring)) for first in range(0, replicas, ring))
     for type in TYPES:
-        for kind in _MOVES | _REDUCTIONS:
-            plain = "sum" if kind in _REDUCTIONS else None
+        for kind in LOWERINGS:
+            plain = "sum" if kind.reduces else None
             for op in _operators(type) if plain else [plain]:
-                yield f"{kind} {op or ''}".strip(), type, _collective(kind, type, (6,), world, op)
+                yield (
+                    f"{kind.name} {op or ''}".strip(),
+                    type,
+                    _collective(kind, type, (6,), world, op),
+                )
             # The token and the groups are the same code for every operator.
             groups = strided if replicas % 2 == 0 and replicas > 2 else world
             program = _collective(kind, type, (6,), groups, plain, chained=True)
-            yield f"{kind}, fused subgroup", type, program
+            yield f"{kind.name}, fused subgroup", type, program
             program = _collective(kind, type, (3, 130), world, plain, shaped=True)
-            yield f"{kind}, wide rows", type, program
+            yield f"{kind.name}, wide rows", type, program
         bulk = (2048 * 8 // TYPES[type][1] + 1, 128)
-        yield "scatter, large", type, _collective("scatter", type, bulk, rings, None, shaped=True)
+        yield "scatter, large", type, _collective(SCATTER, type, bulk, rings, None, shaped=True)
         if "f" in type:  # Floats that fill whole rows go as a matrix.
-            program = _collective("reduce_scatter", type, (1024,), world, "sum", chained=True)
+            program = _collective(REDUCE_SCATTER, type, (1024,), world, "sum", chained=True)
             yield "reduce_scatter, whole rows", type, program
-            program = _collective("reduce_scatter", type, bulk, rings, "max", shaped=True)
+            program = _collective(REDUCE_SCATTER, type, bulk, rings, "max", shaped=True)
             yield "reduce_scatter max, large", type, program
         yield "padding", type, hlo.Regroup(type, ((2, 3),), ((12,),), (2, 0, 4), (4, 4, 4))
         yield (
@@ -60,16 +70,16 @@ def lowerings(replicas: int) -> Iterator[tuple[str, str, hlo.Program]]:
         )
         yield "conversion", type, hlo.Convert(hlo.Array("f32", (6,)), type)
     for size in plan.BUCKETS:
-        for kind in ("all_gather", "broadcast", "scatter"):
-            if kind == "broadcast" or plan.pieces(size, replicas) == [size]:
+        for kind in (ALL_GATHER, BROADCAST, SCATTER):
+            if kind is BROADCAST or plan.pieces(size, replicas) == [size]:
                 program = _collective(kind, "u8", (size,), world, None)
-                yield f"objects, {kind} of {size >> 10} KiB", "u8", program
+                yield f"objects, {kind.name} of {size >> 10} KiB", "u8", program
 
 
 class TpuCompiler:
     def __init__(self, topology: str) -> None:
-        _versions.require_jaxlib("Compiling for a TPU topology")
-        if not _versions.installed("libtpu"):
+        versions.require_jaxlib("Compiling for a TPU topology")
+        if not versions.installed("libtpu"):
             raise ImportError(
                 "Compiling for a TPU topology needs libtpu, so run `pip install libtpu==0.0.21`."
             )

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from torch_xla_ext.data import columns
+from torch_xla_ext.utils import trees
 
 # A glimpse reads this many parts of a container, elements of an array, and levels of nesting.
 _PARTS, _ELEMENTS, _LEVELS = 32, 4096, 4
@@ -71,7 +72,7 @@ def _digest(value: Any, levels: int | None) -> bytes:
             return _digest(len(value), None)
         entries = value.items() if isinstance(value, Mapping) else ((key, None) for key in value)
         return _hash(*sorted(_digest(key, inner) + _digest(part, inner) for key, part in entries))
-    if fields := columns.children(value):
+    if fields := trees.children(value):
         return _digest(fields, levels)
     if fields := attributes(value):  # They can lead to the whole data set, or back to the object.
         return _digest(fields, levels or _LEVELS)

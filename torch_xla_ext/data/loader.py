@@ -12,22 +12,21 @@ import torch_xla.runtime as xr
 from torch.utils.data import Dataset
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-from torch_xla_ext.data import evidence, loaders, padding, sources
-from torch_xla_ext.data.columns import Layout
-from torch_xla_ext.data.gather import Step
+from torch_xla_ext.data import autodetect, sources, torch_loader
+from torch_xla_ext.data.autodetect import Layout, Sighting
+from torch_xla_ext.data.host_group import HostGroup
 from torch_xla_ext.data.placement import Placement, SpmdPlacement
 from torch_xla_ext.data.plan import Share
-from torch_xla_ext.data.prefetch import Run
-from torch_xla_ext.data.readings import Sighting
-from torch_xla_ext.data.sources import Piece
+from torch_xla_ext.data.prefetch import Pipeline
+from torch_xla_ext.data.results import Step
+from torch_xla_ext.data.sources import LocalBatch
 from torch_xla_ext.data.stream import Stream
-from torch_xla_ext.data.team import Team
 
 _NOTHING = Share(0, 0)
 
 
 class _Ready(NamedTuple):
-    piece: Piece
+    local: LocalBatch
     on_device: Any
     form: str
 
@@ -51,12 +50,12 @@ def _at_least(minimum: int, **values: Any) -> None:
             raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
 
 
-def _choose_source(loader: Any, team: Team, batchdim: int) -> sources.Source:
-    if evidence.is_sharded(loader, team):
-        return sources.Own(loader, team, batchdim)
-    if loaders.has_indices(loader):
-        return sources.Indexed(loader, team, batchdim)
-    return Stream(loader, team, batchdim)
+def _choose_source(loader: Any, group: HostGroup, batchdim: int) -> sources.Source:
+    if autodetect.is_sharded(loader, group):
+        return sources.PreSharded(loader, group, batchdim)
+    if torch_loader.has_indices(loader):
+        return sources.Indexed(loader, group, batchdim)
+    return Stream(loader, group, batchdim)
 
 
 class ShardedDeviceLoader:
@@ -104,14 +103,14 @@ class ShardedDeviceLoader:
         self._batchdim, self._batches_per_execution = batchdim, batches_per_execution
         self._depths = loader_prefetch_size, device_prefetch_size
         self._threads = host_to_device_transfer_threads
-        self._team = Team()
+        self._group = HostGroup()
         if xr.is_spmd():
-            self._placement: Placement = SpmdPlacement(device, self._team, input_sharding)
+            self._placement: Placement = SpmdPlacement(device, self._group, input_sharding)
         else:
             self._placement = Placement(torch_xla.device() if device.index is None else device)
-        self._source = _choose_source(loader, self._team, batchdim)
-        self._may_reorder = loaders.may_reorder(loader)
-        self._run: Run[_Ready] | None = None
+        self._source = _choose_source(loader, self._group, batchdim)
+        self._may_reorder = torch_loader.may_reorder(loader)
+        self._run: Pipeline[_Ready] | None = None
         self._finished = False
         self._step: Step | None = None
 
@@ -130,66 +129,68 @@ class ShardedDeviceLoader:
                 "gather needs a current batch, but the loader is not being iterated; "
                 "call it inside the loop, on each step's results."
             )
-        return self._step.gather(x)
+        return self._step.collect(x)
 
-    def _prepare(self, piece: Piece) -> _Ready:
-        layout = Layout((piece.share.rows,), self._batchdim)
+    def _prepare(self, local: LocalBatch) -> _Ready:
+        layout = Layout((local.share.rows,), self._batchdim)
         with torch.no_grad():
-            on_device = self._placement.upload(piece.batch, layout)
-        return _Ready(piece, on_device, self._placement.form(piece.batch, layout))
+            on_device = self._placement.upload(local.batch, layout)
+        return _Ready(local, on_device, self._placement.form(local.batch, layout))
 
     def _level(self, ready: _Ready | None, shares: list[Share]) -> _Ready:
         """Ranks with their own data can differ. Make this one's batch as long as the longest."""
         lengths = [share.rows for share in shares]
-        rows, mine = max(lengths), shares[self._team.rank]
-        batch = ready.piece.batch if ready else None
+        rows, mine = max(lengths), shares[self._group.rank]
+        batch = ready.local.batch if ready else None
         if 0 in lengths:
-            lent = self._team.broadcast(batch, lengths.index(rows))
+            lent = self._group.broadcast(batch, lengths.index(rows))
             batch = batch if mine.rows else lent
         if set(lengths) - {0, rows}:
             layout, root = Layout((mine.rows,), self._batchdim), lengths.index(rows)
-            paths = set(layout.fitting(batch)) if self._team.rank == root else None
-            paths = self._team.exchange(paths)[root]
+            paths = set(layout.fitting(batch)) if self._group.rank == root else None
+            paths = self._group.exchange(paths)[root]
             batch = layout.resize(batch, rows, paths) if 0 < mine.rows < rows else batch
         if ready and mine.rows == rows:
             return ready
-        return self._prepare(Piece(batch, Share(rows, mine.real)))
+        return self._prepare(LocalBatch(batch, Share(rows, mine.real)))
 
-    def _real_rows(self, piece: Piece) -> Callable[[], list[int]] | None:
+    def _real_rows(self, local: LocalBatch) -> Callable[[], list[int]] | None:
         """The search for them waits for a `gather`, since training has no use for it."""
-        if not (self._may_reorder and piece.has_copies and 0 < piece.share.real < piece.share.rows):
+        if not (self._may_reorder and local.has_copies and 0 < local.share.real < local.share.rows):
             return None
-        return functools.cache(lambda: padding.real_rows(piece.batch, piece.share, self._batchdim))
+        return functools.cache(
+            lambda: autodetect.real_rows(local.batch, local.share, self._batchdim)
+        )
 
-    def _next(self, run: Run[_Ready], seen: set[Sighting]) -> tuple[Any, Step] | None:
+    def _next(self, run: Pipeline[_Ready], seen: set[Sighting]) -> tuple[Any, Step] | None:
         """Settle the next step with the other ranks. None at the end of the epoch."""
 
         def fetch() -> tuple[_Ready | None, Any]:
             if (ready := run.next()) is None:
                 return None, None
-            return ready, (tuple(ready.piece.share), ready.form, ready.piece.checksum)
+            return ready, (tuple(ready.local.share), ready.form, ready.local.checksum)
 
         run.step()
-        ready, notes = self._team.report(fetch)
+        ready, notes = self._group.report(fetch)
         if not any(notes) or (self._source.drop_last and not all(notes)):
             return None
         shares = [Share(*note[0]) if note else _NOTHING for note in notes]
         usual = next(filter(None, notes))
         _, forms, checksums = zip(*(note or usual for note in notes), strict=True)
-        self._team.require_equal(
+        self._group.require_equal(
             checksums,
             "the items of the stream, which began alike",
             "Splitting it would lose samples. Seed its private generators alike on all ranks. If "
             "it shuffles with the global ones, set num_workers to 1 or more.",
         )
-        self._team.require_equal(
+        self._group.require_equal(
             forms,
             "the form of the batch",
             "Under SPMD they are parts of one batch; make collate_fn pad to a fixed length.",
         )
         batch = self._placement.finish(self._level(ready, shares).on_device)
-        real_rows = self._real_rows(ready.piece) if ready else None
-        return batch, Step(self._team, shares, self._batchdim, real_rows, seen)
+        real_rows = self._real_rows(ready.local) if ready else None
+        return batch, Step(self._group, shares, self._batchdim, real_rows, seen)
 
     def __iter__(self) -> Iterator[Any]:
         if self._run:
@@ -198,7 +199,9 @@ class ShardedDeviceLoader:
                 self._source.abandon()
         self._step, self._finished = None, False
         epoch = self._source.start(sum(self._depths))
-        run = self._run = Run(epoch.pieces, epoch.feed, self._prepare, self._depths, self._threads)
+        run = self._run = Pipeline(
+            epoch.batches, epoch.feed, self._prepare, self._depths, self._threads
+        )
         del epoch  # The workers end when the run lets go of them.
         seen: set[Sighting] = set()
         try:

@@ -1,30 +1,24 @@
 """Puts a CPU batch on the device. Under SPMD, all processes' batches become one global batch."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
-import torch_xla.utils.utils as xu
 
-from torch_xla_ext._compat import loader as compat
+from torch_xla_ext._compat import xla
 from torch_xla_ext.data import columns, digests
-from torch_xla_ext.data.columns import Layout
-from torch_xla_ext.data.team import Team
+from torch_xla_ext.data.autodetect import Layout
+from torch_xla_ext.data.host_group import HostGroup
+from torch_xla_ext.utils import trees
 
-_Path = tuple[Any, ...]
 
-
-def _map_tensors(batch: Any, change: Callable[[torch.Tensor, _Path], Any]) -> Any:
-    """Like MpDeviceLoader, this also looks into the attributes of a user's own batch class."""
-
-    def visit(leaf: Any, path: _Path) -> Any:
-        return xu.for_each_instance_rewrite(
-            leaf, lambda value: isinstance(value, torch.Tensor), lambda tensor: change(tensor, path)
-        )
-
-    return columns.rewrite(batch, visit)
+def _map_tensors(batch: Any, change: Callable[[torch.Tensor, trees.Path], Any]) -> Any:
+    return trees.map_movable(
+        batch, lambda leaf, path: change(leaf, path) if isinstance(leaf, torch.Tensor) else leaf
+    )
 
 
 class Placement:
@@ -34,15 +28,8 @@ class Placement:
         self._device = device
 
     def upload(self, batch: Any, layout: Layout) -> Any:
-        tensors: list[torch.Tensor] = []
-
-        def collect(tensor: torch.Tensor, path: _Path) -> torch.Tensor:
-            tensors.append(tensor)
-            return tensor
-
-        _map_tensors(batch, collect)
-        moved = iter(xm.send_cpu_data_to_device(tensors, self._device))
-        return _map_tensors(batch, lambda *_: next(moved))
+        send = functools.partial(xm.send_cpu_data_to_device, device=self._device)
+        return trees.upload(batch, send)
 
     def form(self, batch: Any, layout: Layout) -> str:
         """What must be equal on all ranks, besides the number of rows."""
@@ -50,7 +37,7 @@ class Placement:
 
     def finish(self, batch: Any) -> Any:
         """The part that belongs in the step's graph."""
-        return batch
+        return trees.move_rest(batch, self._device)
 
 
 class SpmdPlacement(Placement):
@@ -60,7 +47,7 @@ class SpmdPlacement(Placement):
     order of their ids, and would give wrong values or an error for any other `input_sharding`.
     """
 
-    def __init__(self, device: torch.device, team: Team, input_sharding: Any) -> None:
+    def __init__(self, device: torch.device, group: HostGroup, input_sharding: Any) -> None:
         super().__init__(device)
         specs = input_sharding.values() if isinstance(input_sharding, Mapping) else [input_sharding]
         for spec in specs:
@@ -70,9 +57,10 @@ class SpmdPlacement(Placement):
                     f"{type(spec).__name__}; use xs.ShardingSpec(mesh, partition_spec)."
                 )
         self._wanted = input_sharding
-        ids = team.exchange(compat.local_device_ids())
+        # The ids by which a mesh knows the devices, in the order of a tensor's local shards.
+        ids = group.exchange([int(name.rpartition(":")[2]) for name in xla.local_devices()])
         self._local = len(ids[0])
-        self._mesh = xs.Mesh([i for row in ids for i in row], (team.size, self._local))
+        self._mesh = xs.Mesh([i for row in ids for i in row], (group.size, self._local))
 
     def _start_spec(self, tensor: torch.Tensor, axis: int) -> tuple[Any, ...]:
         axes = (0, 1) if tensor.shape[axis] % self._local == 0 else 0
@@ -87,7 +75,7 @@ class SpmdPlacement(Placement):
                     f"with the keys {keys}; use its keys, or one ShardingSpec for all tensors."
                 )
 
-        def send(tensor: torch.Tensor, path: _Path) -> torch.Tensor:
+        def send(tensor: torch.Tensor, path: trees.Path) -> torch.Tensor:
             if not tensor.is_cpu:
                 return tensor
             if (axis := layout.axis(tensor)) is None:
@@ -95,14 +83,14 @@ class SpmdPlacement(Placement):
             spec = self._start_spec(tensor, axis)
             shards = tensor.chunk(self._local, axis) if spec[axis] else [tensor] * self._local
             shards = [shard.contiguous() for shard in shards]
-            return compat.from_local_shards(shards, self._mesh.get_op_sharding(spec))
+            return xla.from_local_shards(shards, self._mesh.get_op_sharding(spec))
 
         return _map_tensors(batch, send)
 
     def form(self, batch: Any, layout: Layout) -> str:
         parts = []
 
-        def describe(tensor: torch.Tensor, path: _Path) -> torch.Tensor:
+        def describe(tensor: torch.Tensor, path: trees.Path) -> torch.Tensor:
             axis = layout.axis(tensor)
             text = f"{columns.name('batch', path)}: {columns.describe(tensor, axis)}"
             if axis is None:  # It is replicated, so its value must be equal too.
@@ -114,10 +102,10 @@ class SpmdPlacement(Placement):
         return ", ".join(parts)
 
     def finish(self, batch: Any) -> Any:
-        def reshard(tensor: torch.Tensor, path: _Path) -> torch.Tensor:
+        def reshard(tensor: torch.Tensor, path: trees.Path) -> torch.Tensor:
             spec = self._wanted.get(path[0]) if isinstance(self._wanted, Mapping) else self._wanted
             if spec is not None and spec.can_apply(tensor):
-                compat.reshard(tensor, spec.mesh.get_op_sharding(spec.partition_spec))
+                xla.reshard(tensor, spec.mesh.get_op_sharding(spec.partition_spec))
             return tensor
 
         return batch if self._wanted is None else _map_tensors(batch, reshard)

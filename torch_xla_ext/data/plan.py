@@ -13,7 +13,7 @@ class Share(NamedTuple):
     rows: int
     real: int
     # If the ranks' rows interleave: the place of the first in the step, and their distance.
-    weave: tuple[int, int] | None = None
+    interleave: tuple[int, int] | None = None
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -43,7 +43,7 @@ def steps(batches: int, ranks: int, drop_last: bool) -> int:
     return batches // ranks if drop_last else -(-batches // ranks)
 
 
-def woven(rows: int, done: int, rank: int, ranks: int, total: int) -> Share:
+def interleaved_share(rows: int, done: int, rank: int, ranks: int, total: int) -> Share:
     """The share of a DistributedSampler over `total` samples, after `done` rows on this rank."""
     real = len(range(done * ranks + rank, total, ranks))
     return Share(rows, min(rows, real), (rank, ranks))
@@ -57,9 +57,9 @@ def order(
     `moved` has the real rows of each rank on which they are not the first.
     """
     found: dict[int, int] = {}
-    weaves = all(share.weave for share in shares if share.real)
+    interleaved = all(share.interleave for share in shares if share.real)
     for rank, share in enumerate(shares):
-        first, stride = share.weave if weaves and share.weave else (rank * rows, 1)
+        first, stride = share.interleave if interleaved and share.interleave else (rank * rows, 1)
         for count, row in enumerate((moved and moved[rank]) or range(share.real)):
             found.setdefault(first + count * stride, rank * rows + row)
     return [found[place] for place in sorted(found)]

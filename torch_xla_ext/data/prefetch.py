@@ -1,87 +1,14 @@
 """Queues between the training loop and the threads that work ahead of it."""
 
-import atexit
-import collections
 import concurrent.futures
-import functools
 import queue
-import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from torch_xla_ext.data import randomness
+from torch_xla_ext.utils.prefetch import Prefetcher
 
 T = TypeVar("T")
-
-_EXIT_SECONDS = 2.0
-_running: "weakref.WeakSet[Run[Any]]" = weakref.WeakSet()
-
-
-def _stop_all() -> None:
-    """A thread that is inside torch when the interpreter ends can abort the process."""
-    for run in list(_running):
-        run.join(_EXIT_SECONDS)
-
-
-@functools.cache
-def _register_exit() -> None:
-    atexit.register(_stop_all)
-
-
-class Ahead(Generic[T]):
-    """Reads up to `depth` items ahead in a thread. An error arrives in the place of its item.
-
-    One thread iterates, and any thread may call `stop`.
-    """
-
-    def __init__(self, items: Iterable[T], depth: int) -> None:
-        self._depth = depth
-        self._ready: collections.deque[T] = collections.deque()
-        self._error: BaseException | None = None
-        self._ended = False
-        self._changed = threading.Condition()
-        self._thread = threading.Thread(
-            target=self._run, args=(items,), name="xlax-loader", daemon=True
-        )
-        self._thread.start()
-
-    def _run(self, items: Iterable[T]) -> None:
-        try:
-            for item in items:
-                with self._changed:
-                    if not self._ended:
-                        self._ready.append(item)
-                    self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._ended or len(self._ready) < self._depth)
-                    if self._ended:
-                        break
-        except BaseException as error:
-            self._error = error
-        with self._changed:
-            self._ended = True
-            self._changed.notify_all()
-
-    def __iter__(self) -> Iterator[T]:
-        return self
-
-    def __next__(self) -> T:
-        with self._changed:
-            self._changed.wait_for(lambda: self._ended or self._ready)
-            if not self._ready:
-                error, self._error = self._error, None
-                raise error or StopIteration
-            self._changed.notify_all()
-            return self._ready.popleft()
-
-    def stop(self) -> None:
-        with self._changed:
-            self._ended = True
-            self._ready.clear()
-            self._changed.notify_all()
-
-    def join(self, seconds: float | None = None) -> None:
-        self._thread.join(seconds)
 
 
 class Feed(Generic[T]):
@@ -137,7 +64,7 @@ def from_this_thread(items: Iterator[T], ahead: int) -> tuple[Iterator[T], Feed[
     return (outcome.result() for outcome in feed), feed
 
 
-class Run(Generic[T]):
+class Pipeline(Generic[T]):
     """An epoch's threads: one reads the items, and others `prepare` them, keeping their order."""
 
     def __init__(
@@ -149,11 +76,9 @@ class Run(Generic[T]):
         threads: int,
     ) -> None:
         self._feed = feed
-        self._pool = pool = concurrent.futures.ThreadPoolExecutor(threads, "xlax-loader")
-        self._read = Ahead(randomness.in_turns(items), depths[0])
-        self._prepared = Ahead((pool.submit(prepare, item) for item in self._read), depths[1])
-        _register_exit()
-        _running.add(self)
+        self._pool = pool = concurrent.futures.ThreadPoolExecutor(threads, "xlax-upload")
+        self._read = Prefetcher(randomness.in_turns(items), depths[0])
+        self._prepared = Prefetcher((pool.submit(prepare, item) for item in self._read), depths[1])
 
     def step(self) -> None:
         """Call this before each `next`."""
@@ -172,8 +97,8 @@ class Run(Generic[T]):
             self._feed.stop()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def join(self, seconds: float | None = None) -> None:
+    def join(self) -> None:
         self.stop()
-        self._read.join(seconds)
-        self._prepared.join(seconds)
+        self._read.join()
+        self._prepared.join()
         self._pool.shutdown()

@@ -12,16 +12,16 @@ from torch.utils.data import (
     IterableDataset,
 )
 
-from torch_xla_ext.data import columns, evidence, loaders, plan, randomness, weaving
+from torch_xla_ext.data import autodetect, distributed_sampler, plan, randomness, torch_loader
+from torch_xla_ext.data.host_group import HostGroup
 from torch_xla_ext.data.plan import Share
 from torch_xla_ext.data.prefetch import Feed
-from torch_xla_ext.data.team import Team
 
 # How many steps' indices rank 0 sends at once. A sampler may have no end.
 _STEPS_PER_MESSAGE = 64
 
 
-class Piece(NamedTuple):
+class LocalBatch(NamedTuple):
     batch: Any
     share: Share
     # Whether the padding is copies of the batch's own samples, which were collated with them.
@@ -31,36 +31,38 @@ class Piece(NamedTuple):
 
 
 class Epoch(NamedTuple):
-    """Any one thread may read `pieces`, as long as the training loop's thread steps the `feed`."""
+    """Any one thread may read `batches`, as long as the training loop's thread steps the `feed`."""
 
-    pieces: Iterator[Piece]
+    batches: Iterator[LocalBatch]
     feed: Feed[Any] | None = None
 
 
-def make_piece(batch: Any, share: Share, batchdim: int | None) -> Piece:
+def local_batch(batch: Any, share: Share, batchdim: int | None) -> LocalBatch:
     """With a `batchdim`, the share has counted ready-made batches, and not their samples."""
     if batchdim is None:
-        return Piece(batch, share)
-    rows = columns.count_rows(batch, batchdim)
-    return Piece(batch, Share(rows, rows * share.real))
+        return LocalBatch(batch, share)
+    rows = autodetect.count_rows(batch, batchdim)
+    return LocalBatch(batch, Share(rows, rows * share.real))
 
 
-def _counting(collate: Callable[[Any], Any], items: Any) -> Piece:
-    return Piece(collate(items), Share(len(items), len(items)))
+def _counting(collate: Callable[[Any], Any], items: Any) -> LocalBatch:
+    return LocalBatch(collate(items), Share(len(items), len(items)))
 
 
 class Source:
     """Every rank makes the same kind of source, and starts its epochs along with the others."""
 
-    def __init__(self, loader: Any, team: Team, batchdim: int) -> None:
-        self._loader, self._team, self._batchdim = loader, team, batchdim
+    def __init__(self, loader: Any, group: HostGroup, batchdim: int) -> None:
+        self._loader, self._group, self._batchdim = loader, group, batchdim
         batcher = getattr(loader, "batch_sampler", None)
         self.drop_last = bool(getattr(loader if batcher is None else batcher, "drop_last", False))
         # Set if the data set's items are batches already.
-        self._ready_made = None if loaders.is_plain(loader) and batcher is not None else batchdim
+        self._ready_made = (
+            None if torch_loader.is_plain(loader) and batcher is not None else batchdim
+        )
 
     def __len__(self) -> int:
-        return plan.steps(len(self._loader), self._team.size, self.drop_last)
+        return plan.steps(len(self._loader), self._group.size, self.drop_last)
 
     def start(self, ahead: int) -> Epoch:
         """`ahead` is the number of batches that the caller prefetches."""
@@ -70,32 +72,32 @@ class Source:
         """The last epoch was left before its end."""
 
 
-class Own(Source):
+class PreSharded(Source):
     """Each rank has its own data already, and keeps its batches and their order."""
 
-    def __init__(self, loader: Any, team: Team, batchdim: int) -> None:
-        super().__init__(loader, team, batchdim)
-        self._weave = weaving.find(loader)
+    def __init__(self, loader: Any, group: HostGroup, batchdim: int) -> None:
+        super().__init__(loader, group, batchdim)
+        self._interleaving = distributed_sampler.find(loader)
         self._counted = None
         if self._ready_made is None:
             batching = {"batch_sampler": loader.batch_sampler}
             if isinstance(loader.dataset, IterableDataset):
                 batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-            elif self._weave and loaders.may_reorder(loader):
-                batching = {"batch_sampler": self._weave}
-            self._counted = loaders.like(
+            elif self._interleaving and torch_loader.may_reorder(loader):
+                batching = {"batch_sampler": self._interleaving}
+            self._counted = torch_loader.like(
                 loader,
                 collate_fn=functools.partial(_counting, loader.collate_fn),
                 generator=loader.generator,
-                in_order=loader.in_order or self._weave is not None,
+                in_order=loader.in_order or self._interleaving is not None,
                 **batching,
             )
-        elif self._weave and loaders.may_reorder(loader):
-            self._weave.warn("takes it for the last row, which is wrong if collate_fn sorts")
+        elif self._interleaving and torch_loader.may_reorder(loader):
+            self._interleaving.warn("takes it for the last row, which is wrong if collate_fn sorts")
         self._measure()
 
     def _measure(self) -> None:
-        self._lengths = self._team.exchange(evidence.length(self._loader))
+        self._lengths = self._group.exchange(autodetect.length(self._loader))
 
     def __len__(self) -> int:
         if None in self._lengths:
@@ -105,14 +107,19 @@ class Own(Source):
     def start(self, ahead: int) -> Epoch:
         self._measure()
         if self._counted is None:
-            batches = iter(self._loader)
-            pieces: Iterator[Piece] = (make_piece(b, Share(1, 1), self._batchdim) for b in batches)
+            source = iter(self._loader)
+            batches: Iterator[LocalBatch] = (
+                local_batch(b, Share(1, 1), self._batchdim) for b in source
+            )
         else:
-            pieces = iter(self._counted)
-        if self._weave is None:
-            return Epoch(pieces)
+            batches = iter(self._counted)
+        if self._interleaving is None:
+            return Epoch(batches)
         has_copies = self._counted is not None
-        return Epoch(Piece(batch, share, has_copies) for batch, share in self._weave.mark(pieces))
+        return Epoch(
+            LocalBatch(batch, share, has_copies)
+            for batch, share in self._interleaving.mark(batches)
+        )
 
 
 class _Keys:
@@ -127,20 +134,20 @@ class _Keys:
 class Indexed(Source):
     """A map-style data set. Rank 0's sampler sets the order, and each rank loads only its part."""
 
-    def __init__(self, loader: DataLoader[Any], team: Team, batchdim: int) -> None:
-        super().__init__(loader, team, batchdim)
+    def __init__(self, loader: DataLoader[Any], group: HostGroup, batchdim: int) -> None:
+        super().__init__(loader, group, batchdim)
         self._keys, self._generator = _Keys(), torch.Generator()
         batching: dict[str, Any] = {"batch_sampler": self._keys}
         if self._ready_made is not None:
             batching = {"sampler": self._keys, "batch_size": None}
-        self._mine = loaders.like(loader, generator=self._generator, **batching)
+        self._mine = torch_loader.like(loader, generator=self._generator, **batching)
 
     def _steps(self) -> Iterator[list[Any]]:
         """For each step, the indices of each rank that has any."""
-        batcher, size = self._loader.batch_sampler, self._team.size
+        batcher, size = self._loader.batch_sampler, self._group.size
         batches = ([key] for key in self._loader.sampler) if batcher is None else batcher
         for step in plan.chunks(
-            ([loaders.plain_index(i) for i in batch] for batch in batches), size
+            ([torch_loader.plain_index(i) for i in batch] for batch in batches), size
         ):
             if self.drop_last and len(step) < size:
                 return
@@ -151,20 +158,20 @@ class Indexed(Source):
                 yield step
 
     def start(self, ahead: int) -> Epoch:
-        loader, team = self._loader, self._team
+        loader, group = self._loader, self._group
         # Ranks that are seeded alike must still augment their samples differently.
-        self._generator.manual_seed(randomness.draw_seed(loader.generator) + team.rank)
+        self._generator.manual_seed(randomness.draw_seed(loader.generator) + group.rank)
         # All ranks run the sampler, so that those seeded alike keep equal random states.
         messages = plan.chunks(self._steps(), _STEPS_PER_MESSAGE)
         shares: collections.deque[Share] = collections.deque()
 
         def refill() -> list[Any]:
-            steps = team.broadcast(team.attempt(lambda: next(messages, [])), 0)
-            mine = [plan.take(step, team.rank) for step in steps]
+            steps = group.broadcast(group.attempt(lambda: next(messages, [])), 0)
+            mine = [plan.take(step, group.rank) for step in steps]
             shares.extend(share for _, share in mine)
             return [keys if self._ready_made is None else keys[0] for keys, _ in mine]
 
         in_workers = loader.num_workers * (loader.prefetch_factor or 0)
         feed = self._keys.keys = Feed(refill, ahead + in_workers + 1)
         batches = iter(self._mine)
-        return Epoch((make_piece(b, shares.popleft(), self._ready_made) for b in batches), feed)
+        return Epoch((local_batch(b, shares.popleft(), self._ready_made) for b in batches), feed)

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch_xla_ext._errors import (
+from torch_xla_ext.errors import (
     CollectiveError,
     CollectiveMismatchError,
     name_ranks,

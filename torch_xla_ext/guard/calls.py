@@ -1,9 +1,9 @@
 """A call to a collective, as the ranks compare it and as errors show it."""
 
-import dataclasses
 import os
 import sys
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -17,8 +17,11 @@ _LIBRARIES = tuple(
 
 
 def call_site() -> str:
-    """The file and line of the innermost caller outside torch and this package."""
-    frame: FrameType | None = sys._getframe(2)  # Past Call's generated __init__.
+    """The file and line of the innermost caller outside torch and this package.
+
+    Only the stack can tell this, and errors need it to say where each rank made its call.
+    """
+    frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     if frame is None:
@@ -26,13 +29,14 @@ def call_site() -> str:
     return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
 
 
-@dataclasses.dataclass(slots=True)
-class Call:
+class Call(NamedTuple):
     name: str
-    detail: str  # Must be equal on all ranks.
+    site: str
+    detail: str = ""  # Must be equal on all ranks.
     own: str = ""  # Shown, but may differ.
-    site: str = dataclasses.field(default_factory=call_site)
-    number: int = 0  # Its place among the group's collectives; 0 for a send or a receive.
+    number: int = (
+        0  # Its place among the group's collectives; 0 until it begins, and for a message.
+    )
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(filter(None, [self.detail, self.own]))}) at {self.site}"

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_xla_ext import _net, _roll_call
-from torch_xla_ext._errors import CollectiveError
+from torch_xla_ext.bootstrap import addresses, handshake
+from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.guard import _native, agreement
 from torch_xla_ext.guard.agreement import Splits, Terms
 from torch_xla_ext.guard.calls import Call
@@ -55,11 +55,11 @@ class Guard:
         if rank == 0:
             store.set("token", secrets.token_hex(16))
         token = store.get("token").decode()
-        self._listener = _net.listen(address)
+        self._listener = addresses.listen(address)
         self._beacon = _native.Beacon(self._listener.fileno(), token)
-        with _net.listen(address) as listener:
+        with addresses.listen(address) as listener:
             mine = [address, listener.getsockname()[1], self._listener.getsockname()[1]]
-            cards = _roll_call.exchange(store, "guard", rank, len(ranks), mine)
+            cards = handshake.exchange(store, "guard", rank, len(ranks), mine)
             self.links = Links(rank, listener, [(c[0], c[1]) for c in cards], token, timeout)
         self.peers = Peers(
             rank, ranks, [(c[0], c[2]) for c in cards], token, self._beacon.farewells
@@ -98,18 +98,18 @@ class Guard:
         if self._closed:
             raise self.error(call, Verdict("the group has been destroyed", []))
 
-    def begin(self, call: Call, *, collective: bool = True) -> None:
+    def begin(self, call: Call, *, collective: bool = True) -> Call:
+        """Note the call in this rank's history. A collective comes back with its number."""
         if collective:
-            self._renumber(call)
+            call = call._replace(number=self._advance(1))
         _native.record(f"{self.label}#{call.number} {call}" if collective else str(call))
         self.check(call)
+        return call
 
-    def _renumber(self, call: Call | None) -> None:
-        """Give the call the next number, or with None take the last number back."""
-        self._count += 1 if call else -1
+    def _advance(self, calls: int) -> int:
+        self._count += calls
         self._beacon.enter(self._count)
-        if call:
-            call.number = self._count
+        return self._count
 
     def pronounce(self, verdict: Verdict) -> None:
         """Fail the group on every rank. This rank may exit next, and must not be blamed for it."""
@@ -276,4 +276,4 @@ class Guard:
         self.links.combine(agreement.REFUSAL, agreement.merge, wait)
         statements = self.all_gather(agreement.statement(call, refusal=reason), wait)
         if agreement.is_void(statements):
-            self._renumber(None)
+            self._advance(-1)

@@ -10,7 +10,7 @@ import socket
 import struct
 from collections.abc import Callable, Sequence
 
-from torch_xla_ext import _net
+from torch_xla_ext.bootstrap import addresses
 
 # Blocks until its argument, which waits for the given seconds, returns true.
 Wait = Callable[[Callable[[float], bool]], None]
@@ -34,7 +34,7 @@ class _Link:
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setblocking(False)
-        self.sock = _net.private(sock)
+        self.sock = addresses.private(sock)
         self._poller = select.poll()
         self._inbox = b""
         self._outbox = b""
@@ -90,16 +90,16 @@ class Links:
         self,
         rank: int,
         listener: socket.socket,
-        addresses: Sequence[tuple[str, int]],
+        endpoints: Sequence[tuple[str, int]],
         token: str,
         seconds: float,
     ) -> None:
-        self._steps = steps(rank, len(addresses))
+        self._steps = steps(rank, len(endpoints))
         self._links: dict[int, _Link] = {}
         self.messages_sent = 0
         peers = {peer for peer, _ in self._steps}
         for peer in sorted(peer for peer in peers if peer < rank):
-            sock = socket.create_connection(addresses[peer], timeout=seconds)
+            sock = socket.create_connection(endpoints[peer], timeout=seconds)
             sock.sendall(token.encode() + _LENGTH.pack(rank))
             self._links[peer] = _Link(sock)
         listener.settimeout(seconds)

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from torch_xla_ext._errors import name_ranks
+from torch_xla_ext.errors import name_ranks
 from torch_xla_ext.guard import _native, agreement
 
 Statuses = Mapping[int, _native.Status]  # By rank in the group.

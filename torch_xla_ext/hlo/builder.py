@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch_xla_ext._protobuf import encode
+from torch_xla_ext.utils.protobuf import encode
 
 # XLA's PrimitiveType value and the width in bits.
 TYPES = {
@@ -50,7 +50,7 @@ class Array(NamedTuple):
         return encode((2, TYPES[self.type][0]), (3, self.dims), (5, layout), (6, [0] * rank))
 
 
-class Op(NamedTuple):
+class XlaOp(NamedTuple):
     """An instruction whose result is an array."""
 
     id: int
@@ -88,46 +88,46 @@ class Builder:
         return self._last_id
 
     def op(
-        self, opcode: str, type: str, dims: tuple[int, ...], *operands: Op, **attributes: Any
-    ) -> Op:
+        self, opcode: str, type: str, dims: tuple[int, ...], *operands: XlaOp, **attributes: Any
+    ) -> XlaOp:
         ids = [operand.id for operand in operands]
-        return Op(self._emit(opcode, Array(type, dims).proto(), ids, **attributes), type, dims)
+        return XlaOp(self._emit(opcode, Array(type, dims).proto(), ids, **attributes), type, dims)
 
-    def parameter(self, array: Array) -> Op:
+    def parameter(self, array: Array) -> XlaOp:
         self._parameters.append(array.proto())
         return self.op("parameter", *array, parameter_number=len(self._parameters) - 1)
 
-    def full(self, type: str, dims: tuple[int, ...], value: int) -> Op:
+    def full(self, type: str, dims: tuple[int, ...], value: int) -> XlaOp:
         """An array filled with a value that fits in 32 bits."""
         literal = encode((1, Array("s32").proto()), (4, value))
         return self.fill(dims, self.convert(self.op("constant", "s32", (), literal=literal), type))
 
-    def fill(self, dims: tuple[int, ...], scalar: Op) -> Op:
+    def fill(self, dims: tuple[int, ...], scalar: XlaOp) -> XlaOp:
         return self.op("broadcast", scalar.type, dims, scalar) if dims else scalar
 
-    def convert(self, x: Op, type: str) -> Op:
+    def convert(self, x: XlaOp, type: str) -> XlaOp:
         return x if x.type == type else self.op("convert", type, x.dims, x)
 
-    def bitcast(self, x: Op, type: str) -> Op:
+    def bitcast(self, x: XlaOp, type: str) -> XlaOp:
         return x if x.type == type else self.op("bitcast-convert", type, x.dims, x)
 
-    def reshape(self, x: Op, dims: tuple[int, ...]) -> Op:
+    def reshape(self, x: XlaOp, dims: tuple[int, ...]) -> XlaOp:
         return x if x.dims == dims else self.op("reshape", x.type, dims, x)
 
-    def rows(self, x: Op, row: tuple[int, ...] = ()) -> Op:
+    def rows(self, x: XlaOp, row: tuple[int, ...] = ()) -> XlaOp:
         """As rows of this shape. By default that is flat."""
         return self.reshape(x, (x.size // math.prod(row), *row))
 
-    def binary(self, opcode: str, x: Op, y: Op | int) -> Op:
+    def binary(self, opcode: str, x: XlaOp, y: XlaOp | int) -> XlaOp:
         y = self.full(x.type, x.dims, y) if isinstance(y, int) else y
         return self.op(opcode, x.type, x.dims, x, y)
 
-    def compare(self, direction: str, x: Op, y: Op | int) -> Op:
+    def compare(self, direction: str, x: XlaOp, y: XlaOp | int) -> XlaOp:
         y = self.full(x.type, x.dims, y) if isinstance(y, int) else y
         return self.op("compare", "pred", x.dims, x, y, comparison_direction=direction)
 
-    def select(self, condition: Op, chosen: Op | int, otherwise: Op | int) -> Op:
-        like = next(x for x in (chosen, otherwise) if isinstance(x, Op))
+    def select(self, condition: XlaOp, chosen: XlaOp | int, otherwise: XlaOp | int) -> XlaOp:
+        like = next(x for x in (chosen, otherwise) if isinstance(x, XlaOp))
         if not condition.dims:
             condition = self.fill(like.dims, condition)
         sides = [
@@ -136,7 +136,7 @@ class Builder:
         ]
         return self.op("select", like.type, like.dims, condition, *sides)
 
-    def slice(self, x: Op, start: int, size: int) -> Op:
+    def slice(self, x: XlaOp, start: int, size: int) -> XlaOp:
         """Some of the rows."""
         if size == x.dims[0]:
             return x
@@ -144,7 +144,7 @@ class Builder:
         bounds = [encode((1, begin), (2, end), (3, 1)) for begin, end in spans]
         return self.op("slice", x.type, (size, *x.dims[1:]), x, slice_dimensions=bounds)
 
-    def concatenate(self, parts: Sequence[Op], axis: int = 0) -> Op:
+    def concatenate(self, parts: Sequence[XlaOp], axis: int = 0) -> XlaOp:
         parts = [part for part in parts if part.size] or parts[:1]
         if len(parts) == 1:
             return parts[0]
@@ -152,7 +152,7 @@ class Builder:
         dims[axis] = sum(part.dims[axis] for part in parts)
         return self.op("concatenate", parts[0].type, tuple(dims), *parts, dimensions=axis)
 
-    def pad(self, x: Op, size: int) -> Op:
+    def pad(self, x: XlaOp, size: int) -> XlaOp:
         """A flat array, lengthened with zeros."""
         if x.size == size:
             return x
@@ -183,7 +183,7 @@ class Builder:
         self._instructions, self._parameters = entry
         return computation
 
-    def module(self, outputs: Sequence[Op]) -> bytes:
+    def module(self, outputs: Sequence[XlaOp]) -> bytes:
         result = encode((2, _TUPLE), (4, [Array(x.type, x.dims).proto() for x in outputs]))
         root = self._emit("tuple", result, [x.id for x in outputs])
         entry, signature = self._close(self._name, root, result)

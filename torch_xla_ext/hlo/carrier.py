@@ -5,7 +5,7 @@ subnormals and NaN payloads. A float whose two lowest exponent bits differ is no
 word gives up the lower of the two, and one more float holds that bit of 16 words: 17 for 16.
 """
 
-from torch_xla_ext.hlo.builder import TYPES, Builder, Op
+from torch_xla_ext.hlo.builder import TYPES, Builder, XlaOp
 
 _PLANES = 16
 _BIT = 23  # The lowest bit of the exponent.
@@ -17,7 +17,7 @@ def row_multiple(type: str) -> int:
     return 8 * _PLANES * 32 // TYPES[type][1]
 
 
-def encode(b: Builder, part: Op) -> list[Op]:
+def encode(b: Builder, part: XlaOp) -> list[XlaOp]:
     """From a matrix of unsigned integers to the two f32 matrices that travel end to end."""
     width = TYPES[part.type][1]
     rows = part.dims[0] * width // 32
@@ -37,7 +37,7 @@ def encode(b: Builder, part: Op) -> list[Op]:
     return [b.bitcast(safe, "f32"), b.bitcast(spare, "f32")]
 
 
-def decode(b: Builder, floats: Op, type: str) -> Op:
+def decode(b: Builder, floats: XlaOp, type: str) -> XlaOp:
     """The matrix that was encoded."""
     height, columns = floats.dims[0] // (_PLANES + 1), floats.dims[1]
     planes = b.reshape(b.bitcast(floats, "u32"), (_PLANES + 1, height, columns))

@@ -10,9 +10,12 @@ The TPU compiler keeps a reduce-scatter only for a matrix of floats, in a group 
 ring of chips. Of any other it makes an all-reduce and a slice, which moves twice the bytes.
 """
 
-from torch_xla_ext._protobuf import encode
+import dataclasses
+from collections.abc import Callable
+
 from torch_xla_ext.hlo import carrier
-from torch_xla_ext.hlo.builder import TYPES, Builder, Op
+from torch_xla_ext.hlo.builder import TYPES, Builder, XlaOp
+from torch_xla_ext.utils.protobuf import encode
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -37,41 +40,41 @@ def _is_float(type: str) -> bool:
     return "f" in type
 
 
-def to_bits(b: Builder, x: Op) -> Op:
+def to_bits(b: Builder, x: XlaOp) -> XlaOp:
     """As unsigned integers, which no compiler pass rounds, flushes or normalises. f64 stays."""
     if x.type == "f64":
         return x
     return b.convert(x, "u8") if x.type == "pred" else b.bitcast(x, f"u{TYPES[x.type][1]}")
 
 
-def from_bits(b: Builder, x: Op, type: str) -> Op:
+def from_bits(b: Builder, x: XlaOp, type: str) -> XlaOp:
     return b.convert(x, type) if type == "pred" else b.bitcast(x, type)
 
 
-class Lowering:
+class Collectives:
     """Collectives among the members of each of `groups`, which list replica ids in rank order."""
 
     def __init__(self, builder: Builder, groups: Groups) -> None:
-        self._b = builder
+        self.builder = builder
         self._ranks = len(groups[0])
         self._groups = [encode((1, group)) for group in groups]
 
-    def _collective(self, opcode: str, x: Op, reducer: str | None = None) -> Op:
+    def _collective(self, opcode: str, x: XlaOp, reducer: str | None = None) -> XlaOp:
         attributes: dict[str, object] = {"replica_groups": self._groups}
         if opcode != "all-reduce":
             attributes["dimensions"] = 0
         if reducer:
-            attributes["called_computation_ids"] = self._b.reducer(reducer, x.type)
+            attributes["called_computation_ids"] = self.builder.reducer(reducer, x.type)
         rows = x.dims[0] * self._ranks if opcode == "all-gather" else x.dims[0]
         rows = rows // self._ranks if opcode == "reduce-scatter" else rows
-        return self._b.op(opcode, x.type, (rows, *x.dims[1:]), x, **attributes)
+        return self.builder.op(opcode, x.type, (rows, *x.dims[1:]), x, **attributes)
 
-    def _reduce_scatter(self, x: Op, opcode: str) -> Op:
+    def _reduce_scatter(self, x: XlaOp, opcode: str) -> XlaOp:
         if _is_float(x.type) and len(x.dims) == 1 and x.size // self._ranks % LANES == 0:
-            x = self._b.rows(x, (LANES,))
+            x = self.builder.rows(x, (LANES,))
         return self._collective("reduce-scatter", x, opcode)
 
-    def _is_bulk(self, x: Op) -> bool:
+    def _is_bulk(self, x: XlaOp) -> bool:
         """Whether it pays to recast these parts so that a TPU moves each byte only once.
 
         A pair would save only half of one link's load, and on CPUs lose a third of its speed.
@@ -81,14 +84,14 @@ class Lowering:
 
     # These four take and give the result of `to_bits`.
 
-    def all_gather(self, x: Op) -> Op:
+    def all_gather(self, x: XlaOp) -> XlaOp:
         return self._collective("all-gather", x)
 
-    def all_to_all(self, x: Op) -> Op:
+    def all_to_all(self, x: XlaOp) -> XlaOp:
         return self._collective("all-to-all", x)
 
-    def scatter(self, x: Op, root_replica: Op, root_rank: Op) -> Op:
-        b, part = self._b, x.size // self._ranks
+    def scatter(self, x: XlaOp, root_replica: XlaOp, root_rank: XlaOp) -> XlaOp:
+        b, part = self.builder, x.size // self._ranks
         if x.type == "f64":  # Adding zeros would lose -0.0 and subnormals.
             rows = b.rows(self.all_to_all(b.rows(x)), (part,))
             start = root_rank, b.full("s32", (), 0)
@@ -109,8 +112,8 @@ class Lowering:
             return self._scatter_as_floats(x, root_replica)
         return self._reduce_scatter(self._only_on(root_replica, x), "add")
 
-    def _scatter_as_floats(self, x: Op, root_replica: Op) -> Op:
-        b, size, multiple = self._b, x.size // self._ranks, carrier.row_multiple(x.type)
+    def _scatter_as_floats(self, x: XlaOp, root_replica: XlaOp) -> XlaOp:
+        b, size, multiple = self.builder, x.size // self._ranks, carrier.row_multiple(x.type)
         fits = x.dims[-1] % LANES == 0 and size % (multiple * x.dims[-1]) == 0
         columns, rows = x.dims[-1] if fits else LANES, x.dims[0] // self._ranks
         padding, pieces = -size % (multiple * columns), []
@@ -123,25 +126,28 @@ class Lowering:
         mine = carrier.decode(b, self._reduce_scatter(floats, "add"), x.type)
         return b.slice(b.rows(mine), 0, size) if padding else mine
 
-    def broadcast(self, x: Op, root_replica: Op, root_rank: Op) -> Op:
+    def broadcast(self, x: XlaOp, root_replica: XlaOp, root_rank: XlaOp) -> XlaOp:
         if x.type in ("f64", "u64"):
             part = self.scatter(self._divisible(x), root_replica, root_rank)
-            return self._b.slice(self.all_gather(part), 0, x.size)
+            return self.builder.slice(self.all_gather(part), 0, x.size)
         total = self._collective("all-reduce", self._only_on(root_replica, x), "add")
         # The select changes no value. Without it, a TPU casts the bits back into a second buffer.
         return self._only_on(root_replica, x, total)
 
-    def _only_on(self, replica: Op, x: Op, elsewhere: Op | int = 0) -> Op:
-        b = self._b
+    def _only_on(self, replica: XlaOp, x: XlaOp, elsewhere: XlaOp | int = 0) -> XlaOp:
+        b = self.builder
         here = b.convert(b.op("replica-id", "u32", ()), "s32")
         return b.select(b.compare("EQ", here, replica), x, elsewhere)
 
-    def _divisible(self, x: Op) -> Op:
-        return self._b.pad(self._b.rows(x), x.size + -x.size % self._ranks)
+    def _divisible(self, x: XlaOp) -> XlaOp:
+        return self.builder.pad(self.builder.rows(x), x.size + -x.size % self._ranks)
 
-    def reduce(self, x: Op, op: str, *, scatter: bool) -> Op:
+    def reduce_scatter(self, x: XlaOp, op: str) -> XlaOp:
+        return self.reduce(x, op, scatter=True)
+
+    def reduce(self, x: XlaOp, op: str, *, scatter: bool = False) -> XlaOp:
         """Reduce across ranks. Each rank gets the whole result, or with `scatter` its part."""
-        b, type = self._b, x.type
+        b, type = self.builder, x.type
         if type == "pred":
             op = _BOOLEAN_OPS.get(op, op)
             return b.convert(self.reduce(b.convert(x, "u8"), op, scatter=scatter), type)
@@ -166,9 +172,9 @@ class Lowering:
                 total = b.slice(self.all_gather(total), 0, x.size)
         return b.binary("divide", total, self._ranks) if op == "avg" else total
 
-    def _fold(self, x: Op, opcode: str) -> Op:
+    def _fold(self, x: XlaOp, opcode: str) -> XlaOp:
         """Combine the ranks' parts, which lie end to end, by repeated halving."""
-        b, part = self._b, x.dims[0] // self._ranks
+        b, part = self.builder, x.dims[0] // self._ranks
         while x.dims[0] > part:
             half = x.dims[0] // part // 2 * part
             sides = b.slice(x, 0, half), b.slice(x, half, half)
@@ -179,12 +185,12 @@ class Lowering:
             x = b.concatenate([folded, b.slice(x, 2 * half, x.dims[0] - 2 * half)])
         return x
 
-    def _extreme(self, x: Op, op: str, scatter: bool) -> Op:
+    def _extreme(self, x: XlaOp, op: str, scatter: bool) -> XlaOp:
         """The min or max of floats, through integers that sort alike and in which a NaN wins."""
-        b, width = self._b, TYPES[x.type][1]
+        b, width = self.builder, TYPES[x.type][1]
         greatest = 2 ** (width - 1) - 1
 
-        def flip_negatives(bits: Op) -> Op:
+        def flip_negatives(bits: XlaOp) -> XlaOp:
             sign = b.binary("shift-right-arithmetic", bits, width - 1)
             return b.binary("xor", bits, b.binary("and", sign, greatest))
 
@@ -196,3 +202,27 @@ class Lowering:
         else:
             best = self.reduce(keys, op, scatter=scatter)
         return b.bitcast(flip_negatives(best), x.type)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lowering:
+    """`emit(collectives, data, ...)` writes a collective's instructions and returns its result."""
+
+    name: str
+    emit: Callable[..., XlaOp]
+    reduces: bool = False  # `emit` also gets the operator, and the data in its own type.
+    rooted: bool = False  # `emit` also gets the root's replica id and its rank in the group.
+    scatters: bool = False  # The data has one part for each rank.
+    gathers: bool = False  # So has the result.
+
+
+LOWERINGS = (
+    BROADCAST := Lowering("broadcast", Collectives.broadcast, rooted=True),
+    SCATTER := Lowering("scatter", Collectives.scatter, rooted=True, scatters=True),
+    ALL_GATHER := Lowering("all_gather", Collectives.all_gather, gathers=True),
+    ALL_TO_ALL := Lowering("all_to_all", Collectives.all_to_all, scatters=True, gathers=True),
+    ALL_REDUCE := Lowering("all_reduce", Collectives.reduce, reduces=True),
+    REDUCE_SCATTER := Lowering(
+        "reduce_scatter", Collectives.reduce_scatter, reduces=True, scatters=True
+    ),
+)

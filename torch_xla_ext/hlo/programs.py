@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from torch_xla_ext.hlo.builder import Array, Builder, Op
-from torch_xla_ext.hlo.lowering import LANES, Groups, Lowering, from_bits, to_bits
+from torch_xla_ext.hlo.builder import Array, Builder, XlaOp
+from torch_xla_ext.hlo.lowering import LANES, Collectives, Groups, Lowering, from_bits, to_bits
 
 Dims = tuple[int, ...]
 
@@ -22,11 +22,11 @@ class Program(Protocol):
     def __hash__(self) -> int: ...
 
 
-def _join(b: Builder, parts: Sequence[Op], row: Dims = ()) -> Op:
+def _join(b: Builder, parts: Sequence[XlaOp], row: Dims = ()) -> XlaOp:
     return b.concatenate([b.rows(part, row) for part in parts])
 
 
-def _split(b: Builder, whole: Op, shapes: Sequence[Dims], row: Dims = ()) -> list[Op]:
+def _split(b: Builder, whole: XlaOp, shapes: Sequence[Dims], row: Dims = ()) -> list[XlaOp]:
     whole, parts, start = b.rows(whole, row), [], 0
     for dims in shapes:
         count = math.prod(dims) // math.prod(row)
@@ -51,7 +51,7 @@ class Collective:
     order.
     """
 
-    kind: str  # all_reduce, reduce_scatter, broadcast, scatter, all_gather or all_to_all
+    lowering: Lowering
     type: str
     inputs: tuple[Dims, ...]
     outputs: tuple[Dims, ...]
@@ -62,44 +62,37 @@ class Collective:
 
     @property
     def name(self) -> str:
-        return f"xlax_{self.kind}"
-
-    @property
-    def rooted(self) -> bool:
-        return self.kind in ("broadcast", "scatter")
+        return f"xlax_{self.lowering.name}"
 
     def parameters(self) -> list[Array]:
         arrays = [Array(self.type, dims) for dims in self.inputs]
-        return arrays + [Array("s32", (2,))] * self.rooted + [Array("pred")] * self.chained
+        return arrays + [Array("s32", (2,))] * self.lowering.rooted + [Array("pred")] * self.chained
 
     def _row(self) -> Dims:
         """The shape of a row, such that each array and each rank's part has whole rows."""
         row = self.inputs[0][1:] if self.shaped else ()
         sizes = [math.prod(dims) for dims in self.inputs + self.outputs]
-        if self.kind in ("scatter", "reduce_scatter", "all_to_all"):
+        if self.lowering.scatters:
             sizes.append(sum(sizes[: len(self.inputs)]) // len(self.groups[0]))
         wide = row and all(row) and row[-1] >= LANES  # A TPU would pad narrower rows.
         return row if wide and math.gcd(*sizes) % math.prod(row) == 0 else ()
 
     def module(self) -> bytes:
         b, row = Builder(self.name), self._row()
-        lowering = Lowering(b, self.groups)
+        lowering = self.lowering
         parameters = [b.parameter(array) for array in self.parameters()]
         inputs = parameters[: len(self.inputs)]
-        data = _join(b, inputs if self.op else [to_bits(b, x) for x in inputs], row)
+        data = _join(b, inputs if lowering.reduces else [to_bits(b, x) for x in inputs], row)
         if self.chained:
             data = from_bits(b, b.select(parameters[-1], 0, to_bits(b, data)), data.type)
-            if self.kind in ("scatter", "reduce_scatter"):
+            if lowering.scatters and not lowering.gathers:
                 # It may run on a matrix, whose layout must not depend on this rank's graph.
                 data = b.op("opt-barrier", data.type, data.dims, data)
 
-        if self.op:
-            data = lowering.reduce(data, self.op, scatter=self.kind == "reduce_scatter")
-        elif self.rooted:
-            root = [b.reshape(b.slice(parameters[len(inputs)], i, 1), ()) for i in range(2)]
-            data = getattr(lowering, self.kind)(data, *root)
-        else:
-            data = getattr(lowering, self.kind)(data)
+        extras: list[object] = [self.op] if lowering.reduces else []
+        if lowering.rooted:
+            extras += [b.reshape(b.slice(parameters[len(inputs)], i, 1), ()) for i in range(2)]
+        data = lowering.emit(Collectives(b, self.groups), data, *extras)
 
         if self.chained:
             # Keeps the collective whole on a rank that uses only part of its result.

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from jaxlib import _jax
 
-from torch_xla_ext import _net, _roll_call, _stores
+from torch_xla_ext.bootstrap import addresses, handshake, stores
 from torch_xla_ext.multicpu.layout import Layout
 
 START_SECONDS = 600.0
@@ -59,15 +59,15 @@ class Cluster:
 
         store = None
         if layout.one_host:
-            host = _net.LOOPBACK
+            host = addresses.LOOPBACK
             self._join_on_one_host(f"torch_xla_ext/multicpu/{layout.job}")
         else:
             timeout = datetime.timedelta(seconds=START_SECONDS)
-            store = _stores.master_store(layout.process, timeout, one_host=False)
+            store = stores.master_store(layout.process, timeout, one_host=False)
             host = self._join_across_hosts(store)
 
         # Nobody accepts on this socket. A connection to it is reset when this process leaves.
-        self._presence = _net.listen(host)
+        self._presence = addresses.listen(host)
         before = _listening_addresses()
         self.collectives = _jax.make_gloo_tcp_collectives(self.client, hostname=host)
         mine = [self._presence.getsockname()[:2], sorted(_listening_addresses() - before)]
@@ -105,10 +105,10 @@ class Cluster:
 
     def _join_across_hosts(self, store: dist.Store) -> str:
         me, size = self._process, self._processes
-        store = _roll_call.meet(dist.PrefixStore("multicpu", store), me, size, START_SECONDS)
-        host = _roll_call.choose_address(store, me, size)
+        store = handshake.meet(dist.PrefixStore("multicpu", store), me, size, START_SECONDS)
+        host = handshake.choose_address(store, me, size)
         if me == 0:
-            with _net.listen(host) as probe:
+            with addresses.listen(host) as probe:
                 port = probe.getsockname()[1]
             target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             self._service = _jax.get_distributed_runtime_service(target, size)
@@ -140,7 +140,7 @@ class Cluster:
         try:
             if peer not in self._watched:
                 connection = socket.create_connection(self._presences[peer], timeout=1)
-                self._watched[peer] = _net.private(connection)
+                self._watched[peer] = addresses.private(connection)
         except OSError as error:
             return isinstance(error, ConnectionError)
         poller = select.poll()

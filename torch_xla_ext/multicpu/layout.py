@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from torch_xla_ext import _stores
+from torch_xla_ext.bootstrap import stores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ def from_environment() -> Layout:
     spawned = _integer("PJRT_LOCAL_PROCESS_COUNT", 1, 1)
     if "RANK" in os.environ and _integer("WORLD_SIZE", 0, 0) >= spawned:  # torchrun, or by hand
         process, processes = _integer("RANK", 0, 0), _integer("WORLD_SIZE", 1, 1)
-        one_host = _stores.launched_on_one_host(processes)
+        one_host = stores.launched_on_one_host(processes)
         on_this_host = _integer("LOCAL_WORLD_SIZE", processes if one_host else 1, 1)
         port = os.environ.get("MASTER_PORT")
     else:  # torch_xla.launch, or no launcher

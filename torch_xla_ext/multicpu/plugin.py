@@ -7,14 +7,14 @@ import os
 
 from torch_xla.experimental import plugins
 
-from torch_xla_ext import _versions
 from torch_xla_ext.multicpu import layout
+from torch_xla_ext.utils import versions
 
 
 class MultiCpuPlugin(plugins.DevicePlugin):
     def library_path(self) -> str:
-        _versions.require_supported_torch()
-        _versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
+        versions.require_supported_torch()
+        versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
         from torch_xla_ext.multicpu import _bridge
 
         return _bridge.__file__

@@ -59,17 +59,17 @@ class Program:
         self._executables: dict[int | None, Any] = {}
 
         # Whom to wait for before the first run: the name of a meeting, and its processes.
-        self.meetings: dict[str, list[int]] = {}
+        self.cliques: dict[str, list[int]] = {}
         for group in groups:
             processes = sorted({devices[replica].process_index for replica in group})
             if client.process_index() in processes:
-                self.meetings[",".join(map(str, group))] = processes
+                self.cliques[",".join(map(str, group))] = processes
 
         first = self._compile(0 if self._alone else None)
         optimized = first.hlo_modules()[0].as_serialized_hlo_module_proto()
         if spmd and (made := translate.replica_groups(optimized, 1)):
             name = hashlib.sha256(repr(made).encode()).hexdigest()
-            self.meetings[name] = sorted({device.process_index for device in devices})
+            self.cliques[name] = sorted({device.process_index for device in devices})
         self.optimized_module = translate.with_config(optimized)
         self.outputs = _output_shapes(optimized)
         self.donated = translate.donated_arguments(optimized)

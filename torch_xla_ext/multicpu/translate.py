@@ -4,8 +4,8 @@ import re
 
 from jaxlib import _jax
 
-from torch_xla_ext import _protobuf as pb
 from torch_xla_ext.multicpu import rewrite
+from torch_xla_ext.utils import protobuf as pb
 
 # Field numbers in XLA's hlo.proto and xla_data.proto.
 _MODULE_COMPUTATIONS, _MODULE_SIGNATURE, _MODULE_ALIASES, _MODULE_DONORS = 3, 4, 8, 18

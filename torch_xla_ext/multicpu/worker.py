@@ -34,14 +34,14 @@ class Worker(threading.Thread):
 
     def _attempt(self, job: _bridge.Job) -> str | None:
         program = self.programs[job.program]
-        cluster = self._cluster if program.meetings else None
+        cluster = self._cluster if program.cliques else None
         failure = job.refusal
         if failure is None and cluster and cluster.severed:
             failure = cluster.severed
         if failure is None:
             try:
                 if cluster:
-                    for name, processes in program.meetings.items():
+                    for name, processes in program.cliques.items():
                         cluster.meet(name, processes)
                 self._execute(program.executable(job.devices), job)
                 return None

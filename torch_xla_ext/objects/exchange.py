@@ -11,7 +11,7 @@ from torch_xla_ext.objects.payload import DamagedError, Payload, TooLargeError
 _NOTHING = Payload([])
 
 
-class Wire(Protocol):
+class FrameTransport(Protocol):
     """Collectives on uint8 arrays. Where `keep` is false, the result is not needed."""
 
     rank: int
@@ -57,8 +57,8 @@ def _beyond_frame(size: int) -> int:
 class Exchange:
     """One object collective. It returns payloads, for `payload.load` once the transfer is over."""
 
-    def __init__(self, wire: Wire, limit: int) -> None:
-        self._wire, self._limit = wire, limit
+    def __init__(self, transport: FrameTransport, limit: int) -> None:
+        self._transport, self._limit = transport, limit
         self._error: Exception | None = None
 
     def _pickle(self, items: Sequence[Any]) -> tuple[list[Payload], int]:
@@ -95,7 +95,9 @@ class Exchange:
     ) -> None:
         """Broadcast part of the root's payload. Only ranks with an arrival keep it."""
         for width in plan.pieces(max(end - start, 0)):
-            row = self._wire.broadcast(_piece(payload, start, width), root, arrival is not None)
+            row = self._transport.broadcast(
+                _piece(payload, start, width), root, arrival is not None
+            )
             if arrival:
                 arrival.put(start, row)
             start += width
@@ -105,62 +107,70 @@ class Exchange:
         start = frames.INLINE_BYTES
         if max(sizes) > start:
             shared = plan.shared_size([_beyond_frame(size) for size in sizes])
-            for width in plan.pieces(shared, self._wire.size):
+            for width in plan.pieces(shared, self._transport.size):
                 move(start, width)
                 start += width
         return start
 
-    def gather(self, item: Any, root: int | None) -> list[np.ndarray]:
+    def gather_object(self, item: Any, root: int | None) -> list[np.ndarray]:
         """All ranks' payloads on the root, or on every rank if there is none."""
-        wire = self._wire
+        transport = self._transport
         [payload], flags = self._pickle([item])
-        opened = self._open(dict(enumerate(wire.all_gather(self._frame(payload, flags), True))))
-        keep = root in (None, wire.rank)
+        opened = self._open(
+            dict(enumerate(transport.all_gather(self._frame(payload, flags), True)))
+        )
+        keep = root in (None, transport.rank)
         arrivals = [_Arrival(frame) for frame in opened] if keep else []
 
         def move(start: int, width: int) -> None:
-            rows = wire.all_gather(_piece(payload, start, width), keep)
+            rows = transport.all_gather(_piece(payload, start, width), keep)
             for rank, arrival in enumerate(arrivals):
                 arrival.put(start, rows[rank])
 
         start = self._shared([frame.size for frame in opened], move)
         for rank, frame in enumerate(opened):
             if frame.size > start:
-                mine = payload if rank == wire.rank else _NOTHING
+                mine = payload if rank == transport.rank else _NOTHING
                 self._relay(mine, start, frame.size, rank, arrivals[rank] if keep else None)
         return [arrival.data for arrival in arrivals]
 
-    def broadcast(self, item: Any, root: int) -> list[np.ndarray]:
+    def broadcast_object(self, item: Any, root: int) -> list[np.ndarray]:
         """The root's payload, on the other ranks."""
-        is_root = self._wire.rank == root
+        is_root = self._transport.rank == root
         [payload], flags = self._pickle([item]) if is_root else ([_NOTHING], 0)
-        [frame] = self._open({root: self._wire.broadcast(self._frame(payload, flags), root, True)})
+        [frame] = self._open(
+            {root: self._transport.broadcast(self._frame(payload, flags), root, True)}
+        )
         arrival = None if is_root else _Arrival(frame)
         self._relay(payload, frames.INLINE_BYTES, frame.size, root, arrival)
         return [arrival.data] if arrival else []
 
-    def scatter(self, items: Sequence[Any], root: int) -> list[np.ndarray]:
+    def scatter_object(self, items: Sequence[Any], root: int) -> list[np.ndarray]:
         """This rank's payload, from the root's list."""
-        wire = self._wire
-        payloads, flags = self._pickle(items) if wire.rank == root else ([_NOTHING] * wire.size, 0)
+        transport = self._transport
+        payloads, flags = (
+            self._pickle(items) if transport.rank == root else ([_NOTHING] * transport.size, 0)
+        )
         if any(_beyond_frame(payload.size) for payload in payloads):
             flags |= frames.MORE
         rows = np.stack([self._frame(payload, flags) for payload in payloads])
-        [frame] = self._open({root: wire.scatter(rows, root)})
+        [frame] = self._open({root: transport.scatter(rows, root)})
         arrival = _Arrival(frame)
         if not frame.flags & frames.MORE:
             return [arrival.data]
 
         def move(start: int, width: int) -> None:
             rows = np.stack([_piece(payload, start, width) for payload in payloads])
-            arrival.put(start, wire.scatter(rows, root))
+            arrival.put(start, transport.scatter(rows, root))
 
         sizes = self._sizes_from(root, payloads)
-        if sizes[wire.rank] != frame.size or max(sizes) > self._limit:
+        if sizes[transport.rank] != frame.size or max(sizes) > self._limit:
             raise DamagedError("the sizes that the root sent do not match its frames")
         start = self._shared(sizes, move)
         for rank, size in enumerate(sizes):
-            self._relay(payloads[rank], start, size, root, arrival if rank == wire.rank else None)
+            self._relay(
+                payloads[rank], start, size, root, arrival if rank == transport.rank else None
+            )
         return [arrival.data]
 
     def _sizes_from(self, root: int, payloads: Sequence[Payload]) -> list[int]:

@@ -1,17 +1,27 @@
 """Runs transfers as HLO programs on the XLA device."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import xla
-from torch_xla_ext.schedule import graph, isolated
+from torch_xla_ext.hlo.lowering import ALL_GATHER, BROADCAST
+from torch_xla_ext.schedule import completion, programs
+from torch_xla_ext.schedule.scheduler import scheduler
 from torch_xla_ext.transport.routing import Route
-from torch_xla_ext.transport.transfer import Transfer, store
+from torch_xla_ext.transport.transfer import (
+    OVER,
+    Flight,
+    FutureFlight,
+    Plan,
+    Tensors,
+    Transfer,
+    store,
+)
 
-_Run = Callable[[hlo.Program, Sequence[torch.Tensor]], list[torch.Tensor]]
+_Run = Callable[[hlo.Program, Tensors], list[torch.Tensor]]
 
 
 @functools.cache
@@ -24,7 +34,7 @@ def _root_operand(replica: int, rank: int) -> torch.Tensor:
     return xla.upload(torch.tensor([replica, rank], dtype=torch.int32, device="cpu"))
 
 
-def _shapes(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:
+def _shapes(tensors: Tensors) -> tuple[tuple[int, ...], ...]:
     return tuple([tuple(tensor.shape) for tensor in tensors])
 
 
@@ -38,69 +48,69 @@ def _is_shape(tensor: torch.Tensor) -> bool:
     return tensor.dtype == torch.int64 and tensor.dim() <= 1 and tensor.numel() <= 8
 
 
+def _tagged(tensor: torch.Tensor, type: str, tag: int) -> torch.Tensor:
+    """The same value, through a node whose hash differs for each tag."""
+    identity = hlo.Convert(hlo.Array(type, tuple(tensor.shape)), type)
+    return programs.trace(identity, [tensor], f"xlax_tag_{tag}")[0]
+
+
+def _as_type(tensor: torch.Tensor, type: str, run: _Run) -> torch.Tensor:
+    """Some of torch_xla's operators leave a tensor in another type than its dtype says."""
+    if tensor.is_cpu or (held := xla.element_type(tensor)) == type:
+        return tensor
+    return run(hlo.Convert(hlo.Array(held, tuple(tensor.shape)), type), [tensor])[0]
+
+
+class _DeviceFlight(FutureFlight):
+    on_device = True
+
+    def abort(self, reason: str) -> None:
+        completion.abort_collectives(reason)
+
+
 class Device:
     """The device route of one group. Only the thread that traces may use it."""
 
     def __init__(self, route: Route) -> None:
         self._route = route
 
-    def start(self, transfer: Transfer) -> torch.Tensor:
-        """Launch as its own program. The sources must have been flushed.
+    def start(self, transfer: Transfer, plan: Plan) -> Flight:
+        """Trace the transfer, or launch it as its own program once its sources are flushed.
 
-        The targets get values that the device will fill in. Returns a scalar that comes with them.
+        XLA targets at once get values that the device will fill in. An object's frame comes in a
+        CPU tensor, and its target gets the result when the flight finishes.
         """
-        return self._run(transfer, isolated.run, chained=False)[-1]
-
-    def trace(self, transfer: Transfer) -> None:
-        """Add to the pending graph."""
-        self._run(transfer, graph.trace, chained=True)
-
-    def exchange_bytes(
-        self, kind: str, data: torch.Tensor, result: tuple[int, ...], root: int | None
-    ) -> list[torch.Tensor]:
-        """Launch a collective on a uint8 CPU tensor. Returns its result and a scalar."""
-        program = hlo.Collective(kind, "u8", (tuple(data.shape),), (result,), self._route.groups)
-        return isolated.run(program, [data, *self._root(program, root)])
-
-    def _root(self, program: hlo.Collective, root: int | None) -> list[torch.Tensor]:
-        if root is None or not program.rooted:
-            return []
-        return [_root_operand(self._route.members[root], root)]
-
-    def _run(self, transfer: Transfer, run: _Run, chained: bool) -> list[torch.Tensor]:
+        lowering, groups, root = transfer.lowering, self._route.groups, transfer.root
+        assert lowering is not None
+        run: _Run = programs.trace if plan.fused else programs.run
         type = _type_of(transfer.sources[0].dtype)
-        inputs = [self._as_type(source, type, run) for source in transfer.sources]
+        inputs = [_as_type(source, type, run) for source in transfer.sources]
         wanted = results = _shapes(transfer.targets)
         # Padding has programs of its own, so an isolated collective's is the same on all ranks.
-        sent = (transfer.width,) * len(transfer.send)
-        arrived = (transfer.width,) * len(transfer.receive)
-        if not transfer.is_even:
+        sent, arrived = (plan.width,) * len(transfer.send), (plan.width,) * len(transfer.receive)
+        if not plan.even:
             pad = hlo.Regroup(type, _shapes(inputs), ((sum(sent),),), transfer.send, sent)
             inputs, results = run(pad, inputs), ((sum(arrived),),)
 
         # In a traced graph, the layouts also depend on the work around the collective.
-        groups, shaped = self._route.groups, transfer.alike and not chained
+        shaped = plan.alike and not plan.fused
         program = hlo.Collective(
-            transfer.kind, type, _shapes(inputs), results, groups, transfer.op, chained, shaped
+            lowering, type, _shapes(inputs), results, groups, transfer.reduce_op, plan.fused, shaped
         )
-        inputs += self._root(program, transfer.root)
-        outputs = graph.trace_collective(program, inputs) if chained else run(program, inputs)
+        if lowering.rooted and root is not None:
+            inputs.append(_root_operand(self._route.members[root], root))
+        outputs = scheduler.trace(program, inputs) if plan.fused else run(program, inputs)
 
+        if transfer.keep and not transfer.on_xla:
+            read = scheduler.completion.read(outputs[0])
+            return _DeviceFlight(read, lambda values: transfer.targets[0].set_(*values))
         # The root of a traced broadcast stores its own value again, so that its graph is like the
         # others'. Under torch.compile, which drops the token, only that keeps the root in it.
-        if transfer.keep or (chained and transfer.kind == "broadcast"):
+        if transfer.keep or (plan.fused and lowering is BROADCAST):
             values = outputs[: len(results)]
-            if not transfer.is_even:
+            if not plan.even:
                 values = run(hlo.Regroup(type, results, wanted, arrived, transfer.receive), values)
-            if transfer.kind == "all_gather" and _is_shape(transfer.sources[0]) and len(values) > 1:
-                values = [graph.tagged(value, type, i) for i, value in enumerate(values)]
+            if lowering is ALL_GATHER and _is_shape(transfer.sources[0]) and len(values) > 1:
+                values = [_tagged(value, type, i) for i, value in enumerate(values)]
             store(transfer.targets, values)
-        return outputs
-
-    @staticmethod
-    def _as_type(tensor: torch.Tensor, type: str, run: _Run) -> torch.Tensor:
-        """Some of torch_xla's operators leave a tensor in another type than its dtype says."""
-        held = xla.element_type(tensor)
-        if held == type:
-            return tensor
-        return run(hlo.Convert(hlo.Array(held, tuple(tensor.shape)), type), [tensor])[0]
+        return OVER if plan.fused else _DeviceFlight(scheduler.completion.read(outputs[-1]))

@@ -40,8 +40,13 @@ def _without_greeting() -> Iterator[None]:
 
 
 def connect(store: dist.Store, rank: int, size: int, address: str, seconds: float) -> Any:
+    backend = c10d.bindings.ProcessGroupGloo
+    devices = [backend.create_device(hostname=address, lazy_init=False)]
+    timeout = datetime.timedelta(seconds=seconds)
     with _without_greeting():
-        gloo = c10d.make_gloo(store, rank, size, address, datetime.timedelta(seconds=seconds))
+        gloo = backend(
+            store, rank, size, c10d.options(c10d.GlooOptions, _devices=devices, _timeout=timeout)
+        )
     gloo.set_timeout(_NEVER)
     return gloo
 

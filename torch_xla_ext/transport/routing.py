@@ -2,27 +2,29 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch.distributed as dist
 import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.hlo.lowering import Groups
+from torch_xla_ext.schedule.scheduler import scheduler
 
 
-class Seat(NamedTuple):
-    """Where a rank sits in its XLA runtime. On a TPU pod the replica id need not be its rank."""
+class ReplicaInfo(NamedTuple):
+    """A rank's place in its XLA runtime. On a TPU pod the replica id need not be its rank."""
 
     replica: int
     replicas: int
     local_devices: int
 
 
-def own_seat() -> Seat | None:
+def own_replica() -> ReplicaInfo | None:
     """None while this process has not started its runtime."""
     if not xla.runtime_started():
         return None
-    return Seat(xr.global_ordinal(), xr.global_device_count(), xr.addressable_device_count())
+    return ReplicaInfo(xr.global_ordinal(), xr.global_device_count(), xr.addressable_device_count())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,12 @@ class Route:
 
     def __str__(self) -> str:
         return f"{'device' if self.on_device else 'host'} route: {self.reason}"
+
+
+CPU = Route("the tensors are on the CPU")
+MESSAGE = Route("a message involves only two ranks")
+NO_RUNTIME = Route("some rank has not started its XLA runtime")
+_SPMD = Route("under SPMD a rank is a process, not a device")
 
 
 def tile(members: Sequence[int], order: Sequence[int]) -> Groups:
@@ -60,15 +68,18 @@ def tile(members: Sequence[int], order: Sequence[int]) -> Groups:
 
 
 def choose(
-    seats: Sequence[Seat], world: Sequence[Seat] | None, world_size: int, subgroups_on_device: bool
+    group: Sequence[ReplicaInfo],
+    world: Sequence[ReplicaInfo] | None,
+    world_size: int,
+    subgroups_on_device: bool,
 ) -> Route:
-    """The route for a group's XLA tensors. `world` holds all ranks' seats, if they are known."""
-    members = tuple(seat.replica for seat in seats)
-    replicas = seats[0].replicas
-    order = [seat.replica for seat in world or ()]
+    """The route for a group's XLA tensors. `world` describes all ranks of the job, if known."""
+    members = tuple(info.replica for info in group)
+    replicas = group[0].replicas
+    order = [info.replica for info in world or ()]
     if len(members) == 1:
         return Route("the group has one rank")
-    if len(set(members)) < len(members) or any(seat[1:] != (replicas, 1) for seat in seats):
+    if len(set(members)) < len(members) or any(info[1:] != (replicas, 1) for info in group):
         return Route("the ranks are not one replica each of a shared XLA runtime")
     # Each runtime numbers its own replicas, so distinct ids do not show that ranks share one.
     if world_size > replicas or len(set(order)) < len(order):
@@ -82,3 +93,29 @@ def choose(
     return Route(
         f"groups of {len(members)} tile {replicas} replicas", members, tile(members, order)
     )
+
+
+class Router:
+    """The route of one group's XLA tensors and objects, once all its ranks have a runtime."""
+
+    def __init__(self, world: "Router | None", subgroups_on_device: bool) -> None:
+        self._world = world.replicas if world else None
+        self._subgroups_on_device = subgroups_on_device
+        self._route: Route | None = None
+        self.replicas: list[ReplicaInfo] | None = None
+
+    def learn(self, replicas: Sequence[Any]) -> None:
+        """`replicas` holds what `own_replica` gave on each rank."""
+        if not all(replicas) or xr.is_spmd():
+            return
+        self.replicas = [ReplicaInfo(*info) for info in replicas]
+        job = dist.get_world_size() if dist.is_initialized() else len(replicas)
+        self._route = choose(self.replicas, self._world, job, self._subgroups_on_device)
+        if self._route.on_device:
+            scheduler.completion.reader.start()  # Now, since Python 3.12 starts no thread at exit.
+
+    @property
+    def route(self) -> Route | None:
+        if self._route and self._route.on_device:
+            return self._route
+        return _SPMD if xr.is_spmd() else self._route

@@ -1,80 +1,120 @@
 """What a transport is asked to do, and what it gives back."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from torch_xla_ext._compat import c10d, xla
+from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext.hlo.lowering import Lowering
+from torch_xla_ext.utils.futures import arrives
+
+Tensors = Sequence[torch.Tensor]
 
 
-@dataclasses.dataclass(slots=True)
-class Transfer:
-    """One rank's part in a collective on real tensors of one dtype.
+class Transfer(NamedTuple):
+    """One rank's part in a call on real tensors of one dtype.
 
     `sources`, laid end to end, are cut into slots of the sizes in `send`: one slot for each rank
-    in a scatter, reduce_scatter or all_to_all, and else just one. What arrives, in slots of the
-    sizes in `receive`, fills `targets` end to end. Sizes count elements.
+    if the lowering scatters, and else just one. What arrives, in slots of the sizes in `receive`,
+    fills `targets` end to end. Sizes count elements.
     """
 
-    kind: str  # all_reduce, reduce_scatter, broadcast, scatter, all_gather or all_to_all
-    sources: Sequence[torch.Tensor]
-    targets: Sequence[torch.Tensor]
+    sources: Tensors
+    targets: Tensors
     send: tuple[int, ...]
     receive: tuple[int, ...]
-    op: str | None = None
-    # The rank that sends in a broadcast or scatter, or the only one to receive in other kinds.
+    reduce_op: str | None = None
+    # The rank that sends in a broadcast or scatter, the only one to receive in other collectives,
+    # or the other end of a message.
     root: int | None = None
-    # If false, this rank drops its result, and `targets` only give the shapes.
-    keep: bool = True
-    # The smallest and the largest slot on any rank.
-    narrowest: int = dataclasses.field(init=False)
-    width: int = dataclasses.field(init=False)
-    # Whether the ranks know that their tensors have the same shapes.
-    alike: bool = False
-
-    def __post_init__(self) -> None:
-        self.narrowest, self.width = min(self.send + self.receive), max(self.send + self.receive)
+    keep: bool = True  # If false, this rank drops its result, and `targets` only give the shapes.
+    tag: int = 0
+    # How to run it on each route. Its row in the table of ops fills these in.
+    lowering: Lowering | None = None
+    on_host: Any = None
 
     @property
-    def is_even(self) -> bool:
-        return self.narrowest == self.width
+    def on_xla(self) -> bool:
+        return xla.holds(self.sources[0])
 
     @property
     def form(self) -> int:
         """A hash of the tensors' shapes, or 0 if they travel flat in any case."""
         if self.sources[0].dim() < 2:
             return 0
-        return hash(
-            tuple([tuple([t.shape for t in side]) for side in (self.sources, self.targets)])
-        )
-
-    @property
-    def on_xla(self) -> bool:
-        return xla.holds(self.sources[0])
+        sides = self.sources, self.targets
+        return hash(tuple([tuple([tensor.shape for tensor in side]) for side in sides]))
 
 
-class Flight(Protocol):
-    """A transfer that has started."""
+class Plan(NamedTuple):
+    """How the ranks have agreed to run a transfer."""
+
+    call: object  # As errors show it.
+    width: int  # The largest slot on any rank.
+    even: bool  # Whether all slots have that size. Otherwise they are padded to it.
+    alike: bool  # Whether the ranks know that their tensors have the same shapes.
+    fused: bool
+
+
+class Flight:
+    """A transfer that has started. This base class stands for one that is already over."""
+
+    # The ranks of the group that it depends on. None means all.
+    peers: Sequence[int] | None = None
+    # Whether it fails by itself when it loses a peer that it still needs, as Gloo's transfers do.
+    notices_departures = False
+    # Whether XLA targets can be traced with at once, as the device fills them in by itself.
+    on_device = False
+    # Set if it ends with nobody waiting, and may then be finished on any thread.
+    background: Future[Any] | None = None
 
     def wait(self, seconds: float) -> bool:
         """Whether it has ended, well or not, within this time."""
+        return True
 
-    def finish(self) -> None:
-        """Once it has ended: raise its error, or leave its results in the targets."""
+    def finish(self) -> int | None:
+        """Once it has ended: raise its error, or fill the targets. A receive gives the sender."""
+        return None
+
+    def abort(self, reason: str) -> None:
+        """The group has failed, so stop waiting for the peers."""
 
 
-def store(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+OVER = Flight()
+
+
+class FutureFlight(Flight):
+    """Ends with a future, whose result goes to `deliver`."""
+
+    def __init__(self, future: Future[Any], deliver: Callable[[Any], Any] = lambda _: None) -> None:
+        self.future, self._deliver = future, deliver
+
+    def wait(self, seconds: float) -> bool:
+        return arrives(self.future, seconds)
+
+    def finish(self) -> Any:
+        return self._deliver(self.future.result())
+
+
+class Transport(Protocol):
+    def start(self, transfer: Transfer, plan: Plan) -> Flight: ...
+
+
+class Local:
+    """In a group of one, every collective is a copy."""
+
+    def start(self, transfer: Transfer, plan: Plan) -> Flight:
+        if transfer.sources is not transfer.targets:
+            pairs = zip(transfer.sources, transfer.targets, strict=True)
+            store(transfer.targets, [x.detach().reshape(target.shape) for x, target in pairs])
+        return OVER
+
+
+def store(targets: Tensors, values: Tensors) -> None:
     """Copy values into their targets, through views, unseen by autograd."""
-    with torch.no_grad(), c10d.below_autograd():
+    with torch.no_grad(), autograd.below_autograd():
         for target, value in zip(targets, values, strict=True):
             if target.numel():
                 target.copy_(value)
-
-
-def copy_locally(transfer: Transfer) -> None:
-    """In a group of one, every collective is a copy."""
-    if transfer.sources is not transfer.targets:
-        pairs = zip(transfer.sources, transfer.targets, strict=True)
-        store(transfer.targets, [source.detach().reshape(target.shape) for source, target in pairs])

@@ -1,0 +1,42 @@
+"""Print docs/patches.md from the list of patches. `make docs` runs this."""
+
+import os
+
+os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+
+import torch_xla_ext.accelerate  # noqa: F401
+from torch_xla_ext.patches import registration
+from torch_xla_ext.patches.registry import PATCHES, SUPPORTED, When
+
+INTRODUCTION = """\
+# What xlax changes in other packages
+
+A process group cannot reach everything that a distributed program calls, so xlax also patches some
+functions of other packages. This page lists them all, by the moment at which they are installed.
+`make docs` writes it from the list in the code.
+
+The patches to torch and torch_xla act only on XLA tensors and xlax groups. The one that you may
+notice elsewhere makes a Gloo group refuse an XLA tensor, which it would otherwise leave unchanged.
+The patches to accelerate and transformers are installed only where accelerate runs on XLA, so
+`USE_TORCH_XLA=0` turns them off.
+
+Each patch first checks that its target has the expected form, and raises `ImportError` if it does
+not. The forms were checked against {versions}."""
+
+
+def main():
+    registration.declare_group_patches()
+    print(INTRODUCTION.format(versions=", ".join(map(" ".join, SUPPORTED.items()))))
+    for when in When:
+        targets_by_reason = {}
+        for patch in sorted(PATCHES, key=lambda patch: patch.target):
+            if patch.when is when:
+                targets_by_reason.setdefault(patch.why, []).append(patch.target.replace(":", "."))
+        print(f"\n## {when.value}\n\n| Target | What the patch does, and why |\n|---|---|")
+        for why, targets in targets_by_reason.items():
+            names = [f"`{target.removesuffix('.default')}`" for target in targets]
+            print(f"| {'<br>'.join(names)} | {why}. |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Every patch leaves CPU tensors and other backends alone."""
+
+import datetime
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch.distributed.checkpoint import SavePlan
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from torch_xla_ext import fused
+from torch_xla_ext.cli import catalog
+from torch_xla_ext.patches.registry import PATCHES, When
+
+from harness import ROOT, on_ranks, python
+
+pytestmark = pytest.mark.quick
+
+
+def tensor_calls(rank):
+    names = [name for name in catalog.CALLS if "uneven" not in name and name != "all_to_all"]
+    samples = [catalog.CALLS[name](next(catalog.trials(name, on_xla=False))) for name in names]
+    return [[got.view(torch.int32).tolist() for got, _ in sample.run()] for sample in samples]
+
+
+def object_calls(rank):
+    everyone, on_root, shared, mine = [None] * 2, [None] * 2, [rank], [None]
+    dist.all_gather_object(everyone, rank)
+    dist.gather_object(rank, on_root if rank == 0 else None)
+    dist.broadcast_object_list(shared, 1)
+    dist.scatter_object_list(mine, ["a", "b"])
+    return everyone, on_root, shared, mine
+
+
+def group_calls(rank):
+    group = dist.new_group([0, 1], datetime.timedelta(seconds=50))
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=60), group)
+    dist.monitored_barrier(group)
+    timeout = group._get_backend(torch.device("cpu")).options._timeout
+    mesh = init_device_mesh("cpu", (2,))
+    return type(group), dist.get_backend(group), timeout, mesh.get_coordinate()
+
+
+def functional_calls(rank):
+    x, world = torch.arange(4.0) + rank, dist.group.WORLD
+    results = [
+        functional.all_reduce(x, "sum", world),
+        functional.broadcast(x, 1, world),
+        functional.all_gather_tensor(x, 0, world),
+        functional.reduce_scatter_tensor(x, "sum", 0, world),
+        functional.all_to_all_single(x, None, None, world),
+        *functional.all_reduce_coalesced([x], "sum", world),
+        *functional.all_gather_into_tensor_coalesced([x], world),
+        *functional.reduce_scatter_tensor_coalesced([x], "sum", [0], world),
+    ]
+    return [result.tolist() for result in results]
+
+
+def copies(rank):
+    x = torch.arange(3.0)
+    made = [x.double(), torch.empty(3).copy_(x), *torch.ops.aten._to_cpu([x])]
+    made += [*torch_xla._XLAC._xla_get_cpu_tensors([x]), xm._maybe_convert_to_cpu(x)]
+    return [(y.dtype, y.tolist()) for y in made]
+
+
+def compiled(rank):
+    torch._dynamo.reset()
+    return torch.compile(lambda x: x * 2, backend="eager")(torch.ones(2)).tolist()
+
+
+def zero_state(rank):
+    weights = [torch.nn.Parameter(torch.ones(2)) for _ in range(2)]
+    optimizer = ZeroRedundancyOptimizer(weights, torch.optim.SGD, lr=0.5, momentum=0.9)
+    sum(weights).sum().backward()
+    optimizer.step()
+    optimizer.consolidate_state_dict()
+    return repr(optimizer.state_dict()) if rank == 0 else None
+
+
+def spmd_calls(rank):
+    from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
+
+    return SPMDSavePlanner().create_global_plan([SavePlan([], planner_data={})])[0], xr.is_spmd()
+
+
+# For the targets that match each pattern, work on CPU tensors or a Gloo group that passes by them.
+PROBES = {
+    r"ops\.c10d\.": tensor_calls,
+    r"c10d:\w+_object(_list)?$": object_calls,
+    r"process_group|monitored_barrier|_set_pg_timeout|DeviceMesh": group_calls,
+    r"_c10d_functional": functional_calls,
+    r"aten\.|_xla_get_cpu_tensors|_xla_sync_multi": copies,
+    r"dynamo_bridge|_run_cached_graph": compiled,
+    r"zero_redundancy_optimizer": zero_state,
+    r"SPMDSavePlanner|use_spmd": spmd_calls,
+}
+
+
+@on_ranks(2, backend="gloo")
+def test_patches_change_nothing_for_cpu_tensors_and_gloo(rank, world):
+    before = {pattern: probe(rank) for pattern, probe in PROBES.items()}
+    assert {patch.when for patch in PATCHES if patch.installed} == {When.IMPORT_TORCH}
+    group = dist.new_group(backend="xlax")
+    with fused():
+        dist.all_reduce(torch.ones(1).to("xla"), group=group)
+    after = {pattern: probe(rank) for pattern, probe in PROBES.items()}
+    for patch in PATCHES:
+        assert patch.installed, patch.target
+        patterns = [pattern for pattern in PROBES if re.search(pattern, patch.target)]
+        assert patterns, f"{patch.target} has no probe"
+        assert all(after[pattern] == before[pattern] for pattern in patterns), patch.target
+
+
+def test_accelerate_is_not_patched_where_it_does_not_run_on_xla():
+    program = (
+        "import torch_xla_ext.accelerate, accelerate\n"
+        "from torch_xla_ext.patches.registry import PATCHES\n"
+        "print(accelerate.Accelerator().device, {patch.when.name for patch in PATCHES})"
+    )
+    assert python("-c", program, env={"USE_TORCH_XLA": 0}).stdout == "cpu {'IMPORT_TORCH'}\n"
+
+
+def test_the_manual_lists_the_patches_as_they_are():
+    listed = python(ROOT / "docs" / "list_patches.py").stdout
+    assert listed == (ROOT / "docs" / "patches.md").read_text(), "run `make docs`"

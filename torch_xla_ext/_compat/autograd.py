@@ -1,0 +1,31 @@
+"""The private names of torch's tensors, dispatcher and autograd engine."""
+
+from collections.abc import Callable
+
+import torch
+
+# Writes in this context leave autograd and version counters alone, as NCCL's do.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+# Writes to these tensors in this context do not count against the graphs that saved them.
+versions_kept = torch.autograd._unsafe_preserve_version_counter
+backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside of one.
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+operator_names = torch._C._dispatch_get_all_op_names
+DispatchKey = torch._C.DispatchKey
+HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+DDP_IGNORED_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
+
+
+def in_backward() -> bool:
+    return backward_pass() != -1
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that changes whenever the tensor is written in place."""
+    return tensor._version
+
+
+def sync_view(tensor: torch.Tensor) -> None:
+    """Bring a view up to date with writes to its base."""
+    if torch._is_functional_tensor(tensor):
+        torch._sync(tensor)

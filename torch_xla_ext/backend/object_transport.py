@@ -1,0 +1,93 @@
+"""Runs one object collective, by submitting each of its uint8 frames as an op."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_xla_ext.backend import ops
+from torch_xla_ext.backend.engine import Engine, Op
+from torch_xla_ext.errors import CollectiveError, also_like, name_ranks, ranks_by_text
+from torch_xla_ext.guard.calls import Call, call_site
+from torch_xla_ext.objects import payload
+from torch_xla_ext.objects.exchange import Exchange, SendError
+from torch_xla_ext.schedule.scheduler import Flush
+from torch_xla_ext.transport.routing import Route
+from torch_xla_ext.transport.transfer import Transfer
+
+Move = Callable[[Exchange], list[np.ndarray]]
+
+
+class ObjectTransport:
+    """The ranks agree on the call with its first frame. `route` can keep it on the host."""
+
+    def __init__(self, engine: Engine, name: str, detail: str, route: Route | None) -> None:
+        self.rank, self.size = engine.members.rank, engine.members.size
+        self._engine, self._route = engine, route
+        self._call = Call(name, call_site(), detail)
+
+    def run(self, move: Move, limit: int) -> list[Any]:
+        engine = self._engine
+        with engine.turn():
+            with engine.guard.watching(self._call, local=True):
+                try:
+                    payloads = move(Exchange(self, limit))
+                except SendError as error:
+                    reasons = {engine.members.ranks[r]: why for r, why in error.reasons.items()}
+                    sides = ranks_by_text(reasons.items())
+                    causes = [f"{name_ranks(ranks)} {why}" for why, ranks in sides.items()]
+                    message = f"{self._call} failed: {'; '.join(causes)}"
+                    raise also_like(error.__cause__, message, reasons) from error.__cause__
+            return self._unpickle(payloads)
+
+    def _unpickle(self, payloads: list[np.ndarray]) -> list[Any]:
+        """If a rank cannot, say because it lacks a class, the call fails on all ranks."""
+        engine, call = self._engine, self._call
+        try:
+            items = [payload.load(data.data) for data in payloads]
+        except Exception as error:
+            reason = f"could not unpickle an object: {type(error).__name__}: {error}"
+            try:
+                if engine.options.checks:
+                    engine.submit(Op(call, refusal=reason))
+                me = engine.members.ranks[self.rank]
+                raise CollectiveError(f"{call} failed: rank {me} {reason}", [me])
+            except CollectiveError as failure:
+                raise also_like(error, str(failure), failure.culprits) from error
+        if engine.options.checks:
+            engine.submit(Op(call))
+        return items
+
+    def _submit(
+        self, row: ops.Row, data: np.ndarray, size: int, root: int | None, keep: bool
+    ) -> np.ndarray:
+        """Run one collective on a flat array. Its result has `size` bytes."""
+        result, width = torch.empty(size, dtype=torch.uint8, device="cpu"), min(len(data), size)
+        slots = (width,) * (len(data) // width), (width,) * (size // width)
+        transfer = Transfer(
+            [torch.from_numpy(data)],
+            [result],
+            *slots,
+            None,
+            root,
+            keep,
+            0,
+            row.lowering,
+            row.on_host,
+        )
+        # The pending graph is left alone, unless a peer may be waiting for a collective in it.
+        flush = Flush.NOTHING if self._route else Flush.COLLECTIVES
+        self._call = self._engine.submit(Op(self._call, transfer, flush, self._route)).call
+        return result.numpy()
+
+    def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray:
+        return self._submit(ops.allgather, row, self.size * len(row), None, keep).reshape(
+            self.size, -1
+        )
+
+    def broadcast(self, row: np.ndarray, root: int, keep: bool) -> np.ndarray:
+        return self._submit(ops.broadcast, row, len(row), root, keep)
+
+    def scatter(self, rows: np.ndarray, root: int) -> np.ndarray:
+        return self._submit(ops.scatter, rows.reshape(-1), rows.shape[1], root, True)

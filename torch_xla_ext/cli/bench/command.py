@@ -1,0 +1,105 @@
+"""Measure xlax beside the stock `xla` backend, `xm.mesh_reduce` and a Gloo side group.
+
+All run in the same processes, in alternating rounds, and are timed until the result is ready.
+"""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from torch_xla_ext.cli import _device, _flags
+from torch_xla_ext.cli.bench import report
+from torch_xla_ext.utils import versions
+
+FORMAT_VERSION = 1
+_SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
+_RANKS = [sys.executable, "-m", "torch_xla_ext.cli.bench.ranks"]
+_MATMUL_ROUNDS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", type=_flags.count, nargs="+", default=[2, 4, 8], help="rank counts on MULTICPU")
+    add("--max-bytes", type=_flags.count, default=_SIZES[-1], help="leave out larger sizes")
+    add("--only", default="", metavar="TEXT", help="only calls whose name contains this")
+    add("--targets", action="store_true", help="measure the project's speed targets instead")
+    add("--out", type=Path, default=Path("xlax-bench"), help="folder for the JSON and the plot")
+
+
+def _launch(job: dict[str, Any], **variables: str) -> list[dict[str, Any]]:
+    """Run a job in fresh ranks. Returns the rows that it finished, even if it then failed."""
+    with tempfile.NamedTemporaryFile("r") as rows:
+        command = [*_RANKS, json.dumps(job), rows.name]
+        # Gloo greets on stdout, which is for the table.
+        ended = subprocess.run(command, env=os.environ | variables, stdout=subprocess.DEVNULL)
+        found = [json.loads(line) for line in rows]
+    if ended.returncode:
+        found.append({"failure": f"the ranks ended with code {ended.returncode} ({variables})"})
+    return found
+
+
+def _matmul_target() -> dict[str, Any]:
+    """Two devices cannot share a process, so they take turns in processes of their own."""
+
+    def start(device: str) -> subprocess.Popen[bytes]:
+        env = os.environ | {"PJRT_DEVICE": device, "CPU_NUM_DEVICES": "1"}
+        return subprocess.Popen(_RANKS, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+
+    def step(process: subprocess.Popen[bytes]) -> float:
+        assert process.stdin and process.stdout
+        process.stdin.write(b"\n")
+        return float(process.stdout.readline())
+
+    try:
+        with start("MULTICPU") as device, start("CPU") as stock:
+            rounds = [(step(device), step(stock)) for _ in range(_MATMUL_ROUNDS)]
+    except (OSError, ValueError):
+        return {"failure": "a process of the matmul step ended early"}
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    return report.target("matmul-heavy step, one rank", "PJRT_DEVICE=CPU", ours, theirs, 1.1)
+
+
+def main(args: argparse.Namespace) -> int:
+    try:
+        _device.prepare_environment()
+        args.out.mkdir(parents=True, exist_ok=True)
+    except (ImportError, OSError) as error:
+        print(f"xlax bench: {error}", file=sys.stderr)
+        return 2
+    device = os.environ["PJRT_DEVICE"]
+    sizes = [size for size in _SIZES if size <= args.max_bytes]
+    job = {"kind": "targets" if args.targets else "sweep", "sizes": sizes, "only": args.only}
+    rows = []
+    if device != "MULTICPU":  # The hardware decides how many ranks there are.
+        rows += _launch(job)
+    else:
+        for count in [2] if args.targets else args.n:
+            rows += _launch(job, CPU_NUM_DEVICES=str(count))
+        if args.targets and args.only in "matmul-heavy step":
+            rows.append(_matmul_target())
+    failures = [row["failure"] for row in rows if "failure" in row]
+    rows = [row for row in rows if "failure" not in row]
+    if not rows and not failures:
+        failures.append(f"no call matches --only {args.only!r} and --max-bytes {args.max_bytes}")
+
+    print(report.target_table(rows) if args.targets else report.sweep_table(rows))
+    path = args.out / f"{job['kind']}.json"
+    machine = {"device": device, "cores": os.cpu_count(), "platform": platform.platform()}
+    packages = {name: versions.installed(name) for name in ("torch-xla-ext", "torch", "torch_xla")}
+    document = {"version": FORMAT_VERSION, **machine, "versions": packages, "rows": rows}
+    if rows:
+        path.write_text(json.dumps(document, indent=1))
+        print(f"Wrote {path}", file=sys.stderr)
+        if not args.targets:
+            print(report.plot(rows, device, path.with_suffix(".png")), file=sys.stderr)
+    failures += [f"wrong values from xlax in {row['call']}" for row in rows if report.is_wrong(row)]
+    for failure in failures:
+        print(f"xlax bench: {failure}", file=sys.stderr)
+    return 1 if failures else 0

@@ -1,0 +1,161 @@
+"""The cases that every rank of `xlax check` runs, in the same order."""
+
+import datetime
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torch_xla_ext.cli import catalog
+from torch_xla_ext.cli.check.journal import Name
+from torch_xla_ext.schedule.completion import execution_counts
+from torch_xla_ext.schedule.scheduler import fused
+
+_OBJECT_CALLS = (
+    "all_gather_object",
+    "gather_object",
+    "broadcast_object_list",
+    "scatter_object_list",
+)
+_OBJECT_BYTES = {"small": 5, "40 KB": 40_000, "3 MB": 3_000_000}
+
+
+class Case(NamedTuple):
+    name: Name
+    run: Callable[[], None]
+    skip: str | None = None
+
+
+def _expect(actual: Any, expected: Any) -> None:
+    if actual != expected:
+        raise AssertionError(f"expected {expected!r:.120} but got {actual!r:.120}")
+
+
+def _tensors(names: Sequence[str], group: Any = None, **settings: Any) -> None:
+    """All calls come before any comparison, so a wrong value leaves the ranks in step."""
+    trials = [(name, t) for name in names for t in catalog.trials(name, group=group, **settings)]
+    for trial, outcome in [(trial, catalog.CALLS[name](trial).run()) for name, trial in trials]:
+        trial.verify(outcome)
+
+
+def _fused(names: Sequence[str]) -> None:
+    trials = [(name, next(catalog.trials(name))) for name in names]
+    with fused():
+        outcomes = [(trial, catalog.CALLS[name](trial).run()) for name, trial in trials]
+    for trial, outcome in outcomes:
+        trial.verify(outcome)
+
+
+def _fused_in_graphs_that_differ() -> None:
+    """Each rank compiles another program, which only the hardware can show to be safe."""
+    trial = catalog.Trial(shape=(256, 256), op="SUM")
+    x = trial.put(trial.data(trial.rank))
+    with fused():
+        for _ in range(trial.rank % 4):
+            x = x.t().clamp(-8, 8).t()
+        dist.all_reduce(x)
+    trial.verify([(x, trial.reduced())])
+
+
+def _objects(call: str, size: int, group: Any = None) -> None:
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    index, root = dist.get_rank(group), ranks[-1]
+    is_root = dist.get_rank() == root
+    objects = [{"rank": r, "data": bytes([r % 256, 1, 255]) * (size // 3 + r)} for r in ranks]
+    received: list[Any] = [None] * len(ranks)
+    if call == "all_gather_object":
+        dist.all_gather_object(received, objects[index], group)
+    elif call == "gather_object":
+        dist.gather_object(objects[index], received if is_root else None, root, group)
+        objects = objects if is_root else []
+        received = received if is_root else []
+    elif call == "broadcast_object_list":
+        objects = objects[-2:]
+        received = list(objects) if is_root else received[-2:]
+        dist.broadcast_object_list(received, root, group)
+    else:
+        received = [None]
+        dist.scatter_object_list(received, objects if is_root else None, root, group)
+        objects = [objects[index]]
+    _expect(received, objects)
+
+
+def _barrier() -> None:
+    """The ranks time themselves from a meeting, since hosts share no clock."""
+    began = time.monotonic()
+    dist.all_reduce(torch.zeros(1))
+    if dist.get_rank() == 0:
+        time.sleep(0.5)
+    dist.barrier()
+    if time.monotonic() - began < 0.5:
+        raise AssertionError("barrier returned before rank 0 had entered it")
+
+
+def _on_device() -> None:
+    """Right answers that came over the host would prove nothing about the device."""
+    before = execution_counts()[0]
+    _objects("all_gather_object", 5)
+    if execution_counts()[0] == before:
+        raise AssertionError("the collective went over the host: it launched no program")
+
+
+def _world(size: int) -> Iterator[Case]:
+    alone = "one rank has nobody to talk to" if size == 1 else None
+    yield Case(Name("world", "collectives run on the device"), _on_device, alone)
+    for call in catalog.CALLS:
+        for dtype in catalog.DTYPES:
+            name = Name("world", call, str(dtype).removeprefix("torch."))
+            yield Case(name, functools.partial(_tensors, [call], dtype=dtype))
+    for (
+        call
+    ) in catalog.LOWERED:  # A compiler picks other algorithms for these than for a few elements.
+        large = functools.partial(_tensors, [call], shape=(256, 256))
+        yield Case(Name("world", "large tensors", call), large)
+    yield Case(Name("world", "barrier"), _barrier)
+    for call in _OBJECT_CALLS:
+        for label, length in _OBJECT_BYTES.items():
+            yield Case(Name("objects", call, label), functools.partial(_objects, call, length))
+    for call in catalog.CALLS:
+        yield Case(Name("fused", "each call", call), functools.partial(_fused, [call]))
+    everything = functools.partial(_fused, list(catalog.CALLS))
+    yield Case(Name("fused", "all calls in one graph"), everything)
+    yield Case(Name("fused", "graphs that differ"), _fused_in_graphs_that_differ)
+
+
+def _groups(size: int, timeout: datetime.timedelta) -> Iterator[Case]:
+    ranks, half = list(range(size)), size // 2
+    members = {
+        "halves": [ranks[:half], ranks[half:]],
+        "strided": [ranks[0::2], ranks[1::2]],
+        "lone subgroup": [ranks[half:]],
+        "untiled": [ranks[1:]],
+    }
+
+    @functools.cache
+    def own_group(kind: str) -> Any:
+        groups = [(part, dist.new_group(part, timeout)) for part in members[kind]]
+        return next((group for part, group in groups if dist.get_rank() in part), None)
+
+    def run(kind: str, call: str) -> None:
+        """A rank in no group goes on to wait on the host, with its device idle."""
+        if (group := own_group(kind)) is None:
+            return
+        if call in _OBJECT_CALLS:
+            _objects(call, _OBJECT_BYTES["40 KB"], group)
+        else:
+            _tensors([call], group)
+
+    for kind in members:
+        if kind == "untiled":
+            skip = "needs at least 3 ranks" if size < 3 else None
+        else:
+            skip = "needs an even number of ranks, at least 4" if size < 4 or size % 2 else None
+        for call in (*catalog.LOWERED, "all_gather_object"):
+            yield Case(Name(kind, "each lowering", call), functools.partial(run, kind, call), skip)
+
+
+def cases(size: int, timeout: datetime.timedelta) -> list[Case]:
+    return [*_world(size), *_groups(size, timeout)]

@@ -1,0 +1,1 @@
+"""`xlax run`, and the module that it has every rank load first."""

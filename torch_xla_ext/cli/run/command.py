@@ -1,0 +1,110 @@
+"""Run a script on several ranks with torchrun, whose flags all apply.
+
+If the script imports accelerate, that uses xlax. With no PJRT_DEVICE and no TPU, the device is
+MULTICPU. The exit code is that of the rank that failed.
+"""
+
+import argparse
+import datetime
+import os
+import re
+import signal
+import sys
+import uuid
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from torch_xla_ext.bootstrap import addresses, stores
+from torch_xla_ext.cli import _device, _flags
+
+_TORCHRUN_PORT = 29500
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s -n N [torchrun's flags] script.py [args]"
+    parser.add_argument(
+        "-n",
+        "--nproc-per-node",
+        "--nproc_per_node",
+        type=lambda text: str(_flags.count(text)),  # torchrun wants a string.
+        required=True,
+        metavar="N",
+        help="the number of ranks on this host: one for each device",
+    )
+    for action in torchrun.get_args_parser()._actions:
+        if action.dest not in ("help", "nproc_per_node"):
+            parser._add_action(action)
+    parser.set_defaults(master_port=os.environ.get("PET_MASTER_PORT"))
+
+
+def _prepare_environment() -> None:
+    _device.prepare_environment()
+    paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def _serve_on_loopback(args: argparse.Namespace) -> dist.TCPStore | None:
+    """For a job on one host, open the store that torchrun then shares.
+
+    torchrun's own would listen on every interface, and on a port that another job may hold.
+    """
+    one_host = args.nnodes in ("1", "1:1")
+    static = args.rdzv_backend == "static" and not args.rdzv_endpoint
+    if not (one_host and (static or args.standalone)):
+        args.master_port = args.master_port or _TORCHRUN_PORT
+        return None
+    if args.master_port:
+        addresses.listen(
+            addresses.LOOPBACK, args.master_port
+        ).close()  # Raises if the port is taken.
+    store = stores.serve_store(args.master_port or 0, datetime.timedelta(minutes=5), one_host=True)
+    if args.standalone:
+        args.rdzv_id = str(uuid.uuid4())
+    args.standalone, args.rdzv_backend, args.rdzv_endpoint = False, "static", ""
+    args.master_addr, args.master_port = addresses.LOOPBACK, store.port
+    return store
+
+
+def _exit_code(error: ChildFailedError) -> int:
+    """A rank that loses a peer raises, and so exits with 1. Any other code is nearer the cause."""
+    codes = [failure.exitcode for _, failure in sorted(error.failures.items())]
+    code = min(codes, key=lambda code: (code == -signal.SIGTERM, code == 1))
+    return code if code > 0 else 128 - code
+
+
+def _fail(message: str) -> int:
+    print(f"xlax run: {message}", file=sys.stderr)
+    return 2
+
+
+def main(args: argparse.Namespace) -> int:
+    if not (args.module or args.no_python or os.path.exists(args.training_script)):
+        return _fail(f"there is no script {args.training_script!r}; to run a module, pass -m.")
+    if args.run_path:  # Its workers are forked or spawned from this process, not started anew.
+        return _fail("--run-path is not supported; leave it out.")
+    if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", args.nnodes):
+        return _fail(f"--nnodes must be a count of hosts or MIN:MAX, but is {args.nnodes!r}.")
+    try:
+        _prepare_environment()
+    except ImportError as error:
+        return _fail(str(error))
+    try:
+        store = _serve_on_loopback(args)
+    except (OSError, OverflowError) as error:
+        return _fail(f"cannot use --master-port {args.master_port} ({error}); leave it out.")
+    try:
+        torchrun.run(args)
+    except ChildFailedError as error:
+        for rank, failure in sorted(error.failures.items()):
+            how = f"code {failure.exitcode}" if failure.exitcode > 0 else failure.signal_name()
+            print(f"xlax run: rank {rank} ended with {how}", file=sys.stderr)
+        return _exit_code(error)
+    except SignalException as error:
+        return 128 + error.sigval
+    finally:
+        del store
+    return 0

@@ -1,0 +1,438 @@
+"""Everything that the loader guesses from the user's values. Prefer a plain rule to a new guess.
+
+- `is_sharded`: whether a loader already gives each rank its own part of the data.
+- `count_rows`, `Layout` and `ListReader`: which parts of a batch or result run over the samples.
+- `real_rows`: where the padding went, if collate_fn has sorted the samples.
+"""
+
+import copy
+import dataclasses
+import functools
+import heapq
+import itertools
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping, Sized
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
+
+from torch_xla_ext.data import columns, digests, plan, randomness, torch_loader
+from torch_xla_ext.data.columns import Array
+from torch_xla_ext.data.host_group import HostGroup
+from torch_xla_ext.data.plan import Share
+from torch_xla_ext.utils import trees
+
+T = TypeVar("T")
+
+_RANK_AND_COUNT = (
+    ("rank", "num_replicas"),
+    ("rank", "world_size"),
+    ("process_index", "num_processes"),
+)
+# How much is compared: items in memory, samples that a data set must load, indices of a sampler.
+_ITEMS, _SAMPLES, _INDICES = 32, 8, 100_000
+_SEED = 0
+
+# For each field of a sample, its digests in some samples. None if it changes from read to read.
+_Fields = dict[str, tuple[bytes | None, ...] | None]
+
+
+def _parts(loader: Any) -> Iterator[Any]:
+    """The loader, and the samplers and data sets that it wraps."""
+    pending, seen = [loader], set()
+    while pending:
+        if (part := pending.pop()) is not None and id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            fields = getattr(part, "__dict__", {})
+            names = "batch_sampler", "sampler", "dataset", "base_dataloader"
+            pending += [fields.get(name) for name in names]
+
+
+def _is_declared_sharded(loader: Any) -> bool:
+    """Whether some part of it knows a rank among several, as a DistributedSampler does."""
+    return any(
+        isinstance(getattr(part, rank, None), int)
+        and isinstance(size := getattr(part, count, None), int)
+        and size > 1
+        for part in _parts(loader)
+        for rank, count in _RANK_AND_COUNT
+    )
+
+
+def length(value: Any) -> int | None:
+    try:
+        return len(value) if isinstance(value, Sized) else None
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _numbers(indices: Any) -> Any:
+    """An array if they are whole numbers, since that is hashed much faster than a list."""
+    try:
+        return np.asarray(indices).astype(np.int64, casting="same_kind")
+    except (TypeError, ValueError):
+        return list(indices)
+
+
+def _as_set(indices: Any) -> Any:
+    """Rank 0's sampler sets the order, so another order on the other ranks does no harm."""
+    found = _numbers(indices)
+    if isinstance(found, np.ndarray):
+        return np.sort(found, axis=None)
+    return sorted(map(digests.digest, found))
+
+
+def _is_in_memory(data: Any) -> bool:
+    if type(data) is Subset:
+        return _is_in_memory(data.dataset)
+    if type(data) is ConcatDataset:
+        return all(map(_is_in_memory, data.datasets))
+    return type(data) in (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset)
+
+
+def _visible(data: Any) -> Any:
+    """What can be seen of a data set without running its code."""
+    if isinstance(data, Subset):
+        return [_numbers(data.indices), _visible(data.dataset)]
+    if isinstance(data, TensorDataset | ConcatDataset):
+        inner = data.tensors if isinstance(data, TensorDataset) else data.datasets
+        return [_visible(each) for each in inner]
+    if _is_in_memory(data):
+        return [len(data), [data[i] for i in digests.spread(len(data), _ITEMS)]]
+    return length(data)
+
+
+def _outside(loader: Any) -> bytes:
+    data = _visible(loader.dataset) if isinstance(loader, DataLoader) else None
+    return digests.digest([length(loader), data])
+
+
+def _choices(loader: DataLoader[Any]) -> bytes:
+    """A digest of the indices that the sampler chooses from."""
+    batcher = loader.batch_sampler
+    is_batched = batcher is not None and type(batcher) is not BatchSampler
+    sampler: Any = batcher if is_batched else getattr(batcher, "sampler", loader.sampler)
+    if type(sampler) is BatchSampler:  # With batch_size=None, for a data set that takes lists.
+        sampler = sampler.sampler
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        return digests.digest(len(sampler))
+    if type(sampler) is WeightedRandomSampler:
+        return digests.digest(sampler.weights > 0)
+    if type(sampler) is SubsetRandomSampler:
+        return digests.digest(_as_set(sampler.indices))
+    if not isinstance(sampler, list | tuple):  # It may count epochs, or be readable only once.
+        sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    indices = itertools.chain.from_iterable(sampler) if is_batched else sampler
+    head = [torch_loader.plain_index(index) for index in itertools.islice(indices, _INDICES)]
+    return digests.digest(_as_set(head))
+
+
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    if worker_init_fn:
+        worker_init_fn(worker)
+    randomness.seed_all(_SEED)
+
+
+def _digest_fields(samples: list[Any]) -> _Fields:
+    """A collate_fn. It leaves the generators as they were before these samples were loaded."""
+    randomness.seed_all(_SEED)
+    rows = []
+    for sample in samples:
+        fields = trees.children(sample)
+        if not fields or len(fields) > _ITEMS:  # Such as a list of tokens.
+            fields = {None: sample}
+        rows.append({repr(key): digests.digest(part) for key, part in fields.items()})
+    return {key: tuple(row.get(key) for row in rows) for key in set().union(*rows)}
+
+
+def _samples(loader: DataLoader[Any]) -> _Fields:
+    """Load a few samples twice, which shows the fields that a private generator augments."""
+    data, count = loader.dataset, length(loader.dataset)
+    keys = list(digests.spread(_SAMPLES if count is None else count, _SAMPLES))
+    if isinstance(data, Mapping):
+        keys = heapq.nsmallest(_SAMPLES, data, key=repr)
+    # In a worker if there are any: a file that the data set opened here would be shared by all.
+    first, second = torch_loader.like(
+        loader,
+        batch_sampler=[keys, keys],
+        collate_fn=_digest_fields,
+        generator=torch.Generator(),
+        num_workers=min(loader.num_workers, 1),
+        persistent_workers=False,
+        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+    )
+    return {key: row if second.get(key) == row else None for key, row in first.items()}
+
+
+def _samples_differ(everyones: list[_Fields]) -> bool:
+    keys = set().union(*everyones)
+    steady = [key for key in keys if all(fields.get(key, ()) is not None for fields in everyones)]
+    if not steady:
+        _warn_of_no_evidence("the samples change from one read to the next")
+    table = [[fields.get(key) or () for fields in everyones] for key in steady]
+    # A field that is the same in all of a rank's samples may only name its host or process.
+    telling = [rows for rows in table if any(len(set(row)) > 1 for row in rows)] or table
+    for rows in telling:
+        differ = [len(set(sample)) > 1 for sample in itertools.zip_longest(*rows)]
+        if sum(differ) >= min(2, len(differ)):  # One alone can be a rare augmentation.
+            return True
+    return False
+
+
+def _on_all_ranks(
+    look: Callable[[DataLoader[Any]], T], loader: DataLoader[Any], group: HostGroup, what: str
+) -> list[T]:
+    """What each rank sees under one seed. Nothing if one fails: that error belongs to a step."""
+    found = failure = None
+    try:
+        with randomness.Generators(_SEED).in_use():
+            found = look(loader)
+    except Exception as error:
+        failure = type(error).__name__ + ": " + str(error).strip().rpartition("\n")[2]
+    everyones, failures = zip(*group.exchange((found, failure)), strict=True)
+    if failure := next(filter(None, failures), None):
+        _warn_of_no_evidence(f"a trial of {what} raised {failure}")
+        return []
+    return list(everyones)
+
+
+def _differs(loader: Any, group: HostGroup) -> bool:
+    if len(set(group.report(lambda: (None, _outside(loader)))[1])) > 1:
+        return True
+    if not torch_loader.has_indices(loader):  # A stream shows it when it is read.
+        return False
+    if len(set(_on_all_ranks(_choices, loader, group, "a copy of the sampler"))) > 1:
+        return True
+    if all(group.exchange(_is_in_memory(loader.dataset) or length(loader.dataset) == 0)):
+        return False
+    samples = _on_all_ranks(_samples, loader, group, "the data set")
+    return bool(samples) and _samples_differ(samples)
+
+
+def is_sharded(loader: Any, group: HostGroup) -> bool:
+    """A collective. All ranks get the same answer."""
+    if any(group.exchange(_is_declared_sharded(loader))):
+        return True
+    if group.size > 1 and _differs(loader, group):
+        warn_of_different_data()
+        return True
+    return False
+
+
+def warn_of_different_data() -> None:
+    warnings.warn(
+        "The ranks hold different data, or hold it in different orders, so ShardedDeviceLoader "
+        "takes the loader as sharded and each rank reads all of its own. If it is sharded, give "
+        "the loader the attributes rank and world_size. If not, samples will be repeated: build "
+        "and shuffle the data from one seed on all ranks.",
+        stacklevel=2,
+    )
+
+
+def _warn_of_no_evidence(reason: str) -> None:
+    warnings.warn(
+        f"ShardedDeviceLoader cannot tell whether the loader is sharded already, since {reason}. "
+        "It splits the data, which loses samples if it is. Give a sharded loader the attributes "
+        "rank and world_size, and any other a DistributedSampler.",
+        stacklevel=2,
+    )
+
+
+def count_rows(batch: Any, batchdim: int) -> int:
+    """The size of a batch that was collated elsewhere."""
+    for leaf in trees.leaves(batch).values():
+        if isinstance(leaf, Array) and leaf.ndim:
+            return int(leaf.shape[batchdim if batchdim < leaf.ndim else 0])
+    if isinstance(batch, Mapping) and batch:
+        return max(count_rows(part, batchdim) for part in batch.values())
+    if isinstance(batch, tuple) and batch and all(isinstance(p, list | tuple) for p in batch):
+        return len(batch[0])
+    return len(batch) if isinstance(batch, list | tuple) else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A column has one of `lengths` entries. A list can be a column, or a container of columns."""
+
+    lengths: tuple[int, ...]
+    batchdim: int
+    # By id, whether a list or tuple is a column, whatever it looks like.
+    known: Mapping[int, bool] = dataclasses.field(default_factory=dict)
+
+    def axis(self, array: Array) -> int | None:
+        """The dimension that runs over the samples, if there is one."""
+        dims = (dim for dim in (self.batchdim, 0) if dim < array.ndim)
+        return next((dim for dim in dims if array.shape[dim] in self.lengths), None)
+
+    def is_column(self, node: Any) -> bool:
+        if isinstance(node, Array):
+            return self.axis(node) is not None
+        if id(node) in self.known:
+            return self.known[id(node)]
+        if not self._fits(node):
+            return False
+        if isinstance(node, tuple):  # default_collate leaves strings in tuples.
+            return not any(map(self.is_column, self._inside(node)))
+        if not any(isinstance(leaf, Array) for leaf in trees.leaves(node).values()):
+            return True
+        return not self._holds_columns(node)
+
+    def is_unclear(self, node: Any) -> bool:
+        """Whether `is_column` has to guess."""
+        if not self._fits(node):
+            return False
+        return not self.is_column(node) if isinstance(node, tuple) else self._holds_columns(node)
+
+    def _fits(self, node: Any) -> bool:
+        is_sequence = isinstance(node, list | tuple) and not hasattr(node, "_make")
+        return is_sequence and len(node) in self.lengths
+
+    def _inside(self, node: Any) -> list[Any]:
+        return [leaf for part in node for leaf in trees.leaves(part, self.is_column).values()]
+
+    def _holds_columns(self, node: Any) -> bool:
+        return all(leaf is None or self.is_column(leaf) for leaf in self._inside(node))
+
+    def fitting(self, node: Any, path: trees.Path = ()) -> dict[trees.Path, Any]:
+        """By path, all arrays and lists that are as long as a column."""
+        fits = self.is_column(node) if isinstance(node, Array) else self._fits(node)
+        found = {path: node} if fits else {}
+        for key, part in (trees.children(node) or {}).items():
+            found |= self.fitting(part, (*path, key))
+        return found
+
+    def resize(self, batch: Any, rows: int, theirs: Container[trees.Path]) -> Any:
+        """The batch with its samples repeated until there are `rows`.
+
+        `theirs` are the paths that are `fitting` in a batch of that many rows. Only a column has
+        its batch's length in both.
+        """
+        picks = plan.cycle(range(self.lengths[0]), rows)
+        ids = {id(node) for path, node in self.fitting(batch).items() if path in theirs}
+
+        def change(leaf: Any, path: trees.Path) -> Any:
+            return self.select(leaf, picks) if id(leaf) in ids else leaf
+
+        return trees.rewrite(batch, change, lambda node: id(node) in ids)
+
+    def select(self, column: Any, picks: list[int]) -> Any:
+        if isinstance(column, Array):
+            return columns.select(column, self.axis(column) or 0, picks)
+        return type(column)(column[i] for i in picks)
+
+
+# The number of the call in its step, the path, the kind of the parts, and the length of a list of
+# columns or None for a list of samples.
+Sighting = tuple[int, str, str, int | None]
+
+
+def _kind(node: Any) -> str:
+    """What the samples of one list have in common."""
+    if isinstance(node, Array):
+        return f"{node.dtype} in {node.ndim} dimensions"
+    first = list((trees.children(node) or {}).values())[:1]
+    return " of ".join([type(node).__name__, *map(_kind, first)])
+
+
+class ListReader:
+    """Decides whether each list in one call's argument holds samples, or several columns.
+
+    Two tensors of two rows each, in a step of two samples, can be either. The same call in another
+    step, or on another rank, often shows which. So the clear cases are added to `seen`.
+    """
+
+    def __init__(self, layout: Layout, call: int, seen: set[Sighting]) -> None:
+        self._layout, self._call, self._seen = layout, call, seen
+        self.doubts = False
+
+    def _settle(self, node: Any, name: str, as_samples: bool, as_columns: bool) -> bool:
+        if as_samples != as_columns:
+            return as_samples
+        usual = self._layout.is_column(node)
+        is_explicit = usual or isinstance(node, tuple) or len(set(map(_kind, node))) > 1
+        if is_explicit and not as_samples:
+            return usual
+        raise ValueError(
+            f"gather cannot tell whether {name} holds one entry for each of the step's samples or "
+            f"{len(node)} columns, since its parts have as many rows as it has parts. Pass columns "
+            "in a dict or a tuple, and samples as one tensor (torch.stack) or as plain lists."
+        )
+
+    def read(self, value: Any, *, settle: bool) -> Layout:
+        """Unless it is to `settle` the unclear lists, it only notes them in `doubts`."""
+        layout, known = self._layout, {}
+
+        def visit(node: Any, path: tuple[Any, ...]) -> None:
+            if isinstance(node, list | tuple):
+                name = columns.name("x", path)
+                samples = (self._call, name, _kind(node), None)
+                group = (*samples[:3], len(node))
+                is_column = layout.is_column(node)
+                if not layout.is_unclear(node):
+                    self._seen.add(samples if is_column else group)
+                elif settle:
+                    is_column = self._settle(node, name, samples in self._seen, group in self._seen)
+                else:
+                    self.doubts = True
+                known[id(node)] = is_column
+                if is_column:
+                    return
+            for key, part in (trees.children(node) or {}).items():
+                visit(part, (*path, key))
+
+        visit(value, ())
+        return dataclasses.replace(layout, known=known)
+
+
+def _columns(node: Any, rows: int, batchdim: int, in_object: bool = False) -> Iterator[list[Any]]:
+    """All that could have one entry for each sample, as lists."""
+    if isinstance(node, PackedSequence):
+        node = unpack_sequence(node)
+    if isinstance(node, Array):
+        for axis in (batchdim, *range(node.ndim)):
+            if axis < node.ndim and node.shape[axis] == rows:
+                yield [columns.select(node, axis, [row]) for row in range(rows)]
+                break
+        return
+    if isinstance(node, list | tuple) and len(node) == rows:
+        yield list(node)
+    parts = trees.children(node)
+    if parts is None and not in_object:
+        parts, in_object = digests.attributes(node), True
+    for part in (parts or {}).values():
+        yield from _columns(part, rows, batchdim, in_object)
+
+
+def real_rows(batch: Any, share: Share, batchdim: int) -> list[int]:
+    """The padding went into collate_fn last, as copies of the real samples, so look for copies."""
+    rows, real = share.rows, share.real
+    found = [[*map(digests.digest, column)] for column in _columns(batch, rows, batchdim)]
+    # A column with more values than there are samples was randomized, and shows nothing.
+    found = [column for column in found if len(set(column)) <= real]
+    most = max((len(set(column)) for column in found), default=0)
+    telling = [column for column in found if len(set(column)) == most]
+    if not telling or any(column[real:] == column[: rows - real] for column in telling):
+        return list(range(real))
+    keys = list(zip(*found, strict=True))
+    if len(set(keys)) != real:
+        raise ValueError(
+            f"gather expected the batch's {rows - real} padding rows at its end, but collate_fn "
+            f"has moved them, and the rows show {len(set(keys))} different samples, not {real}. "
+            "Make collate_fn keep the order (pack_padded_sequence takes enforce_sorted=False), "
+            "or return each sample's index in the batch too."
+        )
+    return sorted(map(keys.index, set(keys)))

@@ -1,0 +1,1 @@
+"""Every change that xlax makes to another package. `registry.py` holds the list."""

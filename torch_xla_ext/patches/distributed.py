@@ -1,0 +1,116 @@
+"""The functions of torch.distributed that a ProcessGroup cannot reach."""
+
+import datetime
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+import torch_xla.runtime as xr
+
+from torch_xla_ext._compat import autograd, c10d
+from torch_xla_ext.backend import object_ops
+from torch_xla_ext.backend.process_group import ProcessGroupXlax
+from torch_xla_ext.patches.kernels import xla_kernel
+from torch_xla_ext.patches.registration import C10D
+from torch_xla_ext.patches.registry import When, patch
+
+_Original = Callable[..., Any]
+
+
+def _for_xlax_groups(name: str, why: str, ours: Callable[..., Any]) -> None:
+    """`ours` has the parameters of torch's function, and gets all of them, the group filled in."""
+    parameters = inspect.signature(getattr(dist.distributed_c10d, name)).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+    @patch(f"{C10D}:{name}", When.FIRST_GROUP, why, " ".join(inspect.signature(ours).parameters))
+    def choose(original: _Original, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(parameters, args, strict=False))
+        arguments = defaults | given | kwargs
+        group = arguments["group"] = arguments["group"] or dist.group.WORLD
+        fits = len(given) == len(args) and arguments.keys() == parameters.keys()
+        if fits and given.keys().isdisjoint(kwargs) and isinstance(group, ProcessGroupXlax):
+            return ours(**arguments)
+        return original(*args, **kwargs)
+
+
+def _monitored_barrier(group: ProcessGroupXlax, timeout: Any, wait_all_ranks: bool) -> None:
+    if isinstance(timeout, int | float):
+        timeout = datetime.timedelta(seconds=timeout)
+    group.monitored_barrier(timeout, wait_all_ranks)
+
+
+def _set_timeout(timeout: datetime.timedelta, group: ProcessGroupXlax) -> None:
+    group.set_timeout(timeout)
+
+
+for _call in object_ops.CALLS:
+    _for_xlax_groups(_call.__name__, "Sends objects as uint8 frames of a few fixed sizes", _call)
+_for_xlax_groups("monitored_barrier", "torch allows it only on Gloo", _monitored_barrier)
+_for_xlax_groups("_set_pg_timeout", "torch knows only its own backends' timeouts", _set_timeout)
+
+
+def _refuse_xla_tensors(call: str, *_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        f"{call} expected CPU tensors, got XLA tensors, which this group's backend would leave "
+        'unchanged. Use a group of the "xlax" backend, or pass .cpu() and copy the result back.'
+    )
+
+
+for _operator in sorted(autograd.operator_names()):
+    _namespace, _, _name = _operator.partition("::")
+    if _namespace == "c10d" and _name.endswith("_") and "barrier" not in _name:
+        patch(
+            f"torch:ops.c10d.{_name}.default",
+            When.FIRST_GROUP,
+            "Refuses XLA tensors in a C++ backend such as Gloo, which would fill only CPU copies",
+            how=xla_kernel,
+        )(functools.partial(_refuse_xla_tensors, _name.strip("_")))
+
+
+@patch(
+    "torch_xla.distributed.xla_backend:new_xla_process_group",
+    When.FIRST_GROUP,
+    "torch_xla's `new_group` drops three arguments, so it keeps only the groups of its own backend",
+    "ranks timeout backend",
+)
+def _new_group(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    backend = (args[2] if len(args) > 2 else kwargs.get("backend")) or dist.get_backend()
+    return (original if backend == "xla" else c10d.new_group)(*args, **kwargs)
+
+
+@patch(
+    "torch.distributed.device_mesh:DeviceMesh.__init__",
+    When.FIRST_GROUP,
+    'Gives an "xla" mesh its groups. torch takes it for an SPMD mesh, which needs none',
+    "self device_type mesh",
+    "_init_process_groups _coordinate_on_dim",
+)
+def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(mesh, *args, **kwargs)
+    is_ours = mesh.device_type == "xla" and isinstance(dist.group.WORLD, ProcessGroupXlax)
+    if is_ours and not xr.is_spmd():
+        if kwargs.get("_init_backend", True):
+            mesh._init_process_groups(kwargs.get("backend_override") or ((None, None),) * mesh.ndim)
+        found = (mesh.mesh == dist.get_rank()).nonzero()
+        mesh._coordinate_on_dim = found[0].tolist() if len(found) else None
+
+
+@patch(
+    "torch.distributed.optim.zero_redundancy_optimizer:_broadcast_object",
+    When.FIRST_GROUP,
+    'ZeRO loads its peers\' state with `map_location="xla"`, which torch lacks',
+    "obj src_rank group device",
+    "load",
+    on_import=True,
+)
+def _broadcast_state(
+    original: _Original, obj: Any, src_rank: int, group: Any = None, device: Any = "cpu"
+) -> Any:
+    """An XLA tensor is saved as CPU storage and a device, so it comes back on XLA all the same."""
+    on_xla = torch.device(device).type == "xla"
+    if on_xla and isinstance(group or dist.group.WORLD, ProcessGroupXlax):
+        device = "cpu"
+    return original(obj, src_rank, group, torch.device(device))

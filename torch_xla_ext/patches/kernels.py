@@ -1,0 +1,45 @@
+"""Ways to install a patch on an operator of torch's dispatcher, for `Patch.how`."""
+
+import functools
+import pkgutil
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xla_ext._compat.autograd import DispatchKey
+
+_libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
+
+
+def _register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
+    _libraries.append(torch.library.Library(operator.namespace, "IMPL"))
+    with warnings.catch_warnings(action="ignore"):  # "Overriding a previously registered kernel"
+        _libraries[-1].impl(operator, kernel, key, with_keyset=True, allow_override=True)
+
+
+def xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
+    """Make XLA tensors reach `replacement(previous kernel, ...)`."""
+    operator = pkgutil.resolve_name(target)
+    previous = torch.library.get_kernel(operator, "XLA")
+    generic = functools.partial(operator._op_dk, DispatchKey.CompositeExplicitAutograd)
+    # Without a kernel for XLA, the generic one ran. `call_boxed` would crash on its list results.
+    had_kernel = operator.has_kernel_for_dispatch_key(DispatchKey.XLA)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        before = functools.partial(previous.call_boxed, keys) if had_kernel else generic
+        return replacement(before, *args, **kwargs)
+
+    _register(operator, kernel, "XLA")
+
+
+def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
+    """The same, ahead of any device's kernel: for an operator that torch_xla must keep."""
+    operator = pkgutil.resolve_name(target)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        rest = functools.partial(operator.redispatch, keys.remove(DispatchKey.BackendSelect))
+        return replacement(rest, *args)
+
+    _register(operator, kernel, "BackendSelect")

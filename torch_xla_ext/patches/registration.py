@@ -1,0 +1,108 @@
+"""The `torch.backends` entry point. It runs in every `import torch`, so it loads nothing more."""
+
+import datetime
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_xla_ext.backend import NAME
+from torch_xla_ext.patches.registry import When, install, patch
+from torch_xla_ext.utils import versions
+
+C10D = "torch.distributed.distributed_c10d"
+_plugin: Any = None  # torch's record of how to create an xlax group.
+
+
+def declare_group_patches() -> None:
+    """These modules import torch_xla, so they load only once a group is wanted."""
+    from torch_xla_ext.patches import distributed, functional, reads, spmd  # noqa: F401
+
+
+def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
+    versions.require_supported_torch()
+    from torch_xla_ext.backend import lifecycle
+
+    declare_group_patches()
+    group = lifecycle.create_group(settings, options)
+    install(When.FIRST_GROUP)
+    return group
+
+
+def _names_xlax(backend: object) -> bool:
+    """Whether it is a string such as "xlax" or "cpu:gloo,xla:xlax"."""
+    return any(part.split(":")[-1] == NAME for part in str(backend).lower().split(","))
+
+
+@patch(
+    f"{C10D}:_new_process_group_helper",
+    When.IMPORT_TORCH,
+    'Shows torch the plugin only for xlax groups, as any plugin breaks a "cpu:gloo" group',
+    "group_size group_rank global_ranks_in_group backend",
+    "_plugins",
+)
+def _build_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from torch_xla_ext._compat.c10d import backend_plugins
+
+    if len(args) < 4 or not _names_xlax(args[3]):
+        return original(*args, **kwargs)
+    backend_plugins[NAME.upper()] = _plugin
+    try:
+        return original(*args[:3], dist.Backend(NAME), *args[4:], **kwargs)
+    finally:
+        del backend_plugins[NAME.upper()]
+
+
+@patch(
+    f"{C10D}:init_process_group",
+    When.IMPORT_TORCH,
+    "Takes an xlax group's ranks from the XLA runtime if need be, and keeps its store on loopback",
+    "backend init_method timeout world_size rank store",
+    "rendezvous PrefixStore",
+)
+def _init_process_group(
+    original: Callable[..., None],
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: datetime.timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: dist.Store | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if _names_xlax(backend) and store is None and not dist.is_initialized():
+        versions.require_supported_torch()
+        from torch_xla_ext._compat.c10d import check_timeout
+        from torch_xla_ext.backend.rendezvous import rendezvous
+
+        check_timeout(timeout := dist.default_pg_timeout if timeout is None else timeout)
+        store, rank, world_size = rendezvous(init_method or "env://", rank, world_size, timeout)
+        store.set_timeout(timeout)
+        init_method, store = None, dist.PrefixStore("default_pg", store)
+    original(backend, init_method, timeout, world_size, rank, store, *args, **kwargs)
+
+
+@functools.cache
+def register() -> None:
+    global _plugin
+    if not dist.is_available():
+        return
+    # Under another torch the patches may not fit. `import torch` must work all the same.
+    try:
+        if not versions.supports_torch(torch.__version__):
+            versions.require_supported_torch()
+        install(When.IMPORT_TORCH)
+    except ImportError as error:
+        dist.Backend.register_backend(NAME, functools.partial(_raise, str(error)), devices=["cpu"])
+        return
+    from torch_xla_ext._compat.c10d import backend_plugins
+
+    dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "xla"])
+    _plugin = backend_plugins.pop(NAME.upper())
+
+
+def _raise(message: str, *_: Any) -> None:
+    raise ImportError(message)

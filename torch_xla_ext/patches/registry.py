@@ -1,0 +1,156 @@
+"""The one list of changes to other packages, and the one way to install them.
+
+A module adds to the list with `@patch(...)`. docs/patches.md is written from it.
+"""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import pkgutil
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The versions against which the forms of the targets were checked.
+SUPPORTED = {
+    "torch": "2.9",
+    "torch_xla": "2.9",
+    "accelerate": "1.10 to 1.16",
+    "transformers": "5.27",
+}
+
+
+class When(enum.Enum):
+    IMPORT_TORCH = "On `import torch`"
+    FIRST_GROUP = "When the first xlax group is made"
+    FIRST_FUSED = "When the first collective is fused"
+    ACCELERATE = "On `import torch_xla_ext.accelerate`"
+    FIRST_MODEL = "When accelerate first prepares a model on several ranks"
+    TRAINER = "When a `Trainer` is first made"
+
+
+def _trampoline(*args: Any, _replacement: Callable[..., Any], **kwargs: Any) -> Any:
+    return _replacement(*args, **kwargs)
+
+
+def redirect(target: str, replacement: Callable[..., Any]) -> None:
+    """Make a Python function call `replacement(original, ...)`. Its decorators stay around it.
+
+    The function object is changed in place, since a new one would not reach the code that has
+    already imported it by name.
+    """
+    function = inspect.unwrap(pkgutil.resolve_name(target))
+    code, name = function.__code__, function.__name__
+    original = types.FunctionType(
+        code, function.__globals__, name, function.__defaults__, function.__closure__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__signature__ = inspect.signature(function)
+    function.__code__ = _trampoline.__code__.replace(co_name=name, co_freevars=code.co_freevars)
+    function.__defaults__ = None
+    function.__kwdefaults__ = {"_replacement": functools.partial(replacement, original)}
+
+
+def rebind(target: str, replacement: Callable[..., Any]) -> None:
+    """Put `replacement(original, ...)` in the place of a C++ function of an extension module."""
+    owner, _, name = target.rpartition(".")
+    original = pkgutil.resolve_name(target)
+    setattr(pkgutil.resolve_name(owner), name, functools.partial(replacement, original))
+
+
+def hook(target: str, replacement: Callable[..., Any]) -> None:
+    """Hand `replacement` to a function that the package offers for registering hooks."""
+    pkgutil.resolve_name(target)(replacement)
+
+
+def add_getattr(target: str, replacement: Callable[..., Any]) -> None:
+    """Give a class a `__getattr__`."""
+    pkgutil.resolve_name(target).__getattr__ = replacement
+
+
+def _names(code: types.CodeType) -> set[str]:
+    nested = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return set(code.co_names).union(*nested)
+
+
+@dataclasses.dataclass
+class Patch:
+    """`how(target, replacement)` installs it. One without a replacement only checks its target."""
+
+    target: str  # "module:name"
+    when: When
+    why: str
+    parameters: str = ""  # The target's parameters must begin with these.
+    names: str = ""  # Its code must use all of these.
+    how: Callable[[str, Any], None] = redirect
+    on_import: bool = False  # After `when`, it also waits for the program to import its module.
+    replacement: Callable[..., Any] | None = None
+    installed: bool = False
+
+    def check(self) -> None:
+        if fault := self._fault():
+            package = self.target.partition(":")[0].partition(".")[0]
+            raise ImportError(
+                f"torch_xla_ext supports {package} {SUPPORTED[package]}, but in {package} "
+                f"{sys.modules[package].__version__} {self.target.replace(':', '.')} {fault}. "
+                "Install a supported version, and let nothing else replace that function."
+            )
+
+    def _fault(self) -> str | None:
+        try:
+            function = pkgutil.resolve_name(self.target)
+            if not (expected := self.parameters.split()):
+                return None
+            if schema := getattr(function, "_schema", None):  # An operator of the dispatcher.
+                names, found = set(), [argument.name for argument in schema.arguments]
+            else:
+                function = inspect.unwrap(function)
+                names, found = _names(function.__code__), [*inspect.signature(function).parameters]
+        except (AttributeError, ImportError):
+            return "is missing"
+        if found[: len(expected)] != expected:
+            return f"takes ({', '.join(found)}) where ({', '.join(expected)}) was expected"
+        missing = sorted(set(self.names.split()) - names)
+        return f"does not use {', '.join(missing)}" if missing else None
+
+    def apply(self) -> None:
+        if self.replacement:
+            self.how(self.target, self.replacement)
+
+
+PATCHES: list[Patch] = []
+
+
+def patch(*fields: Any, **more: Any) -> Callable[[F], F]:
+    """Declare the decorated function as a replacement. The arguments are those of `Patch`."""
+    PATCHES.append(declared := Patch(*fields, **more))
+
+    def replace_with(replacement: F) -> F:
+        declared.replacement = replacement
+        return replacement
+
+    return replace_with
+
+
+def _install_now(patches: list[Patch], _module: object = None) -> None:
+    for each in patches:
+        each.check()
+    for each in patches:
+        each.apply()
+
+
+def install(when: When) -> None:
+    """Install all the patches that are due now, or none. A second call does nothing."""
+    due = [each for each in PATCHES if each.when is when and not each.installed]
+    _install_now([each for each in due if not each.on_import])
+    for each in due:
+        each.installed = True
+        if each.on_import:
+            import wrapt
+
+            module = each.target.partition(":")[0]
+            wrapt.register_post_import_hook(functools.partial(_install_now, [each]), module)

@@ -1,0 +1,1 @@
+"""Keeps the ranks' copies of a model equal without wrapping it: moves, copies and averages."""

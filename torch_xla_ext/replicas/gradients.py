@@ -1,0 +1,70 @@
+"""Averages gradients over the ranks, each time that they have changed."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torch_xla_ext._compat import autograd, c10d
+
+
+def by_kind(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The tensors in lists of one dtype and device, each of which one collective can take."""
+    kinds: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor.detach())
+    return list(kinds.values())
+
+
+class Gradients:
+    def __init__(self, group: Callable[[], dist.ProcessGroup]) -> None:
+        self._group = group
+        # For each gradient that is equal on all ranks, its version when it became so.
+        self._averaged = WeakIdKeyDictionary()
+
+    def _is_local(self, gradient: torch.Tensor | None) -> bool:
+        return gradient is not None and self._averaged.get(gradient) != autograd.version(gradient)
+
+    def mark_averaged(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self._averaged[parameter.grad] = autograd.version(parameter.grad)
+
+    def _due(
+        self, parameters: Sequence[torch.Tensor], chosen: set[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """The chosen parameters for which any rank has a gradient of its own."""
+        flags = [(self._is_local(p.grad), p in chosen, p not in chosen) for p in parameters]
+        votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group())
+        local, taken, left = votes.bool().unbind(1)
+        if disputed := int((taken & left).sum()):
+            raise ValueError(
+                f"Every rank must clip the same parameters, but only some ranks passed {disputed} "
+                f"of them (rank {self._group().rank()} passed {len(chosen)} in all). Pass "
+                "model.parameters(), and do not leave out those whose grad is None: another rank "
+                "may have used them."
+            )
+        return list(itertools.compress(parameters, (local & taken).tolist()))
+
+    def average(
+        self, parameters: Sequence[torch.Tensor], only: Collection[torch.Tensor] | None = None
+    ) -> None:
+        """All ranks list the same parameters in one order. One without a gradient counts as zero.
+
+        As under DDP, a parameter that no rank has used keeps its gradient of None.
+        """
+        if not parameters:
+            return
+        chosen, gradients = set(parameters if only is None else only), []
+        for parameter in self._due(parameters, chosen):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        kind = c10d.bindings.AllreduceCoalescedOptions
+        options = c10d.options(kind, reduceOp=dist.ReduceOp.AVG, asyncOp=False)
+        for tensors in by_kind(gradients):
+            self._group().allreduce_coalesced(tensors, options).wait()
+        self.mark_averaged(chosen)

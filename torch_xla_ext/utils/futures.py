@@ -1,0 +1,80 @@
+"""Futures whose threads never keep the process from exiting.
+
+concurrent.futures has no daemon threads, and would wait at exit for a call that no peer joins.
+"""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+
+def _resolve(future: Future[Any], task: Callable[[], Any]) -> None:
+    try:
+        result = task()
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
+
+
+def in_background(task: Callable[[], Any]) -> Future[Any]:
+    """Run a blocking call on a thread of its own, so that the caller can keep a deadline."""
+    future: Future[Any] = Future()
+    threading.Thread(target=_resolve, args=(future, task), name="xlax-wait", daemon=True).start()
+    return future
+
+
+def arrives(future: Future[Any], seconds: float | None) -> bool:
+    """Whether the future is done, well or not, within this time."""
+    with contextlib.suppress(TimeoutError):
+        future.exception(seconds)
+        return True
+    return False
+
+
+class SerialExecutor:
+    """One thread that runs tasks in order. One thread at a time may submit them."""
+
+    def __init__(self, name: str) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Any] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._used = False
+
+    def start(self) -> None:
+        """The first task does this too."""
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def submit(self, task: Callable[[], Any]) -> Future[Any]:
+        self.start()
+        future: Future[Any] = Future()
+        self._used = True
+        self._tasks.put((future, task))
+        return future
+
+    def backlog(self) -> Future[Any] | None:
+        """If tasks came since the last time that this was asked, a future of their end.
+
+        The callbacks of a finished task count as its work, as they may submit tasks too.
+        """
+        if not self._used or self.is_current_thread():
+            return None
+        end = self.submit(lambda: None)
+        self._used = False
+        return end
+
+    def _run(self) -> None:
+        while item := self._tasks.get():
+            _resolve(*item)
+            del item
+
+    def close(self) -> None:
+        if self._thread.is_alive() and not self.is_current_thread():
+            self._tasks.put(None)
+            self._thread.join()
