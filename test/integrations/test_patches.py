@@ -65,8 +65,15 @@ def functional_calls(rank):
 def copies(rank):
     x = torch.arange(3.0)
     made = [x.double(), torch.empty(3).copy_(x), *torch.ops.aten._to_cpu([x])]
+    torch_xla.sync()
     made += [*torch_xla._XLAC._xla_get_cpu_tensors([x]), xm._maybe_convert_to_cpu(x)]
     return [(y.dtype, y.tolist()) for y in made]
+
+
+def xm_on_cpu_tensors(rank):
+    with pytest.raises(RuntimeError) as caught:
+        torch_xla._XLAC._xla_all_reduce("sum", torch.ones(1), 1.0, [], True)
+    return str(caught.value).splitlines()[0]
 
 
 def compiled(rank):
@@ -95,7 +102,8 @@ PROBES = {
     r"c10d:\w+_object(_list)?$": object_calls,
     r"process_group|monitored_barrier|_set_pg_timeout|DeviceMesh": group_calls,
     r"_c10d_functional": functional_calls,
-    r"aten\.|_xla_get_cpu_tensors|_xla_sync_multi": copies,
+    r"aten\.|_xla_get_cpu_tensors|_xla_sync_multi|_xla_step_marker": copies,
+    r"_XLAC\._xla_(all|coll|reduce)_?": xm_on_cpu_tensors,
     r"dynamo_bridge|_run_cached_graph": compiled,
     r"zero_redundancy_optimizer": zero_state,
     r"SPMDSavePlanner|use_spmd": spmd_calls,

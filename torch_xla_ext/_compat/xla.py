@@ -32,7 +32,8 @@ sync_live_tensors: Callable[[str, list[str], bool], None] = _C._xla_sync_live_te
 set_xm_token = _C._set_all_reduce_token  # The token that orders `xm` collectives.
 get_seed, set_seed = _C._xla_get_rng_seed, _C._xla_set_rng_seed
 is_eager, set_eager = _C._get_use_eager_mode, _C._set_use_eager_mode
-may_execute: Callable[[], bool] = _C._get_allow_execution  # False in a `full_graph` step.
+# False in a `full_graph` step.
+may_execute, allow_execution = _C._get_allow_execution, _C._set_allow_execution
 # Set while `torch_xla.compile(f)` traces. Its `with` form leaves it empty.
 compiled_step_name: Callable[[], str] = _C._get_current_graph_name
 metric, counter = _C._xla_metric_data, _C._xla_counter_value

@@ -17,7 +17,7 @@ from torch_xla_ext.accelerate.state import alone, group
 from torch_xla_ext.patches.registry import When, hook, install, patch
 from torch_xla_ext.replicas import clipping, moving
 from torch_xla_ext.replicas.models import Replicas
-from torch_xla_ext.schedule.scheduler import fused
+from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
@@ -66,7 +66,7 @@ def _step(original: _Original, self: Any, closure: Any = None) -> Any:
     equalize = functools.partial(replicas.equalize, replicas.owning(parameters), parameters)
     # The update joins the average's graph, unless a closure runs between them: it may read a
     # tensor on one rank alone, and so must find no collective pending.
-    region = fused() if closure is None else contextlib.nullcontext()
+    region = scheduler.region() if closure is None else contextlib.nullcontext()
     _stepping.append(self.optimizer)
     try:
         with region, _without_accelerates_average():
@@ -109,7 +109,7 @@ def _clipping(accelerator: Any, parameters: Any) -> Iterator[list[torch.Tensor]]
     known: list[torch.Tensor] = []
     known += [p for model in models if model in replicas for p in model.parameters()]
     known += [p for optimizer in optimizers for p in _parameters_of(optimizer)]
-    with fused(), _without_accelerates_average():
+    with scheduler.region(), _without_accelerates_average():
         replicas.gradients.average(replicas.replicated(known + parameters), only=parameters)
         yield parameters
     replicas.gradients.mark_averaged(parameters)

@@ -17,14 +17,14 @@ from torch_xla_ext.backend.ops import Row
 from torch_xla_ext.backend.work import Work, wait_and_finish
 from torch_xla_ext.bootstrap import handshake
 from torch_xla_ext.errors import CollectiveArgumentError, CollectiveError, name_ranks
-from torch_xla_ext.guard.agreement import ISOLATED, NO_RUNTIME, Terms
+from torch_xla_ext.guard.agreement import DIFFERENT, ISOLATED, LATE, NO_RUNTIME, Terms
 from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.hlo.lowering import ALL_TO_ALL
 from torch_xla_ext.options import Options
 from torch_xla_ext.schedule.scheduler import Flush, scheduler
 from torch_xla_ext.transport import gloo, routing
-from torch_xla_ext.transport.device import Device
+from torch_xla_ext.transport.device import Device, only_all_reduces
 from torch_xla_ext.transport.host import Host
 from torch_xla_ext.transport.routing import Route, Router
 from torch_xla_ext.transport.transfer import (
@@ -64,6 +64,11 @@ class Op(NamedTuple):
     @property
     def is_message(self) -> bool:
         return self.route is routing.MESSAGE
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether a `torch.compile` graph will replay it."""
+        return self.functional and scheduler.recording
 
     @property
     def on_xla(self) -> bool:
@@ -125,6 +130,9 @@ class Engine:
         )
 
     def submit(self, op: Op) -> Work:
+        if op.on_xla and not xla.may_execute() and self.options.fuse and self._on_device(op):
+            with scheduler.allowing_cuts():
+                return self.submit(op)
         try:
             fuse = self._prepare(op)
         except Exception as error:
@@ -152,20 +160,37 @@ class Engine:
         if op.transfer and op.on_xla:
             if self.members.size == 1 and not op.is_message:
                 return False
-            route = op.route or self.router.route
-            if route and not route.on_device:
+            if not self._on_device(op):
                 _refuse_sharded(op.transfer)
             # Eager mode would launch each output by itself.
-            elif not xla.is_eager() and (
-                op.functional or (self.options.fuse and scheduler.may_fuse())
-            ):
+            elif not xla.is_eager() and self._may_fuse(op, op.transfer):
                 return True
         scheduler.prepare(op.flush, sources)
         return False
 
+    def _on_device(self, op: Op) -> bool:
+        """Whether it takes the device route, or may once all ranks have started their runtimes."""
+        route = op.route or self.router.route
+        return route is None or route.on_device
+
+    def _may_fuse(self, op: Op, transfer: Transfer) -> bool:
+        if op.is_recorded:
+            return True
+        if not self.options.fuse:
+            return False
+        if scheduler.traces_alike():
+            fuse = transfer.is_symmetric
+        else:
+            fuse = only_all_reduces(transfer) and (op.functional or scheduler.will_launch())
+        if fuse:
+            scheduler.flush_xm_collectives()
+            if not self.options.checks and (route := self.router.route):
+                scheduler.flush_other_groups(route.groups)
+        return fuse
+
     def _is_unchecked(self, op: Op, fuse: bool) -> bool:
-        """Whether the ranks never compare it. A graph may replay a functional collective."""
-        return op.is_message or (op.functional and fuse and not self._needs_terms(op))
+        """Whether the ranks never compare it. One rank may record a graph that another replays."""
+        return op.is_message or (op.is_recorded and fuse and not self._needs_terms(op))
 
     def _needs_terms(self, op: Op) -> bool:
         """Whether this rank cannot start the op without hearing from the others."""
@@ -185,7 +210,14 @@ class Engine:
         if not (checked or self._needs_terms(op)):
             return terms
         splits = (transfer.send, transfer.receive) if transfer.lowering is ALL_TO_ALL else None
-        terms = self.guard.agree(call, terms._replace(form=transfer.form), splits)
+        form = transfer.form
+        while True:
+            pending = scheduler.pending_hash() if fuse and self.options.checks else 0
+            settled = self.guard.agree(call, Terms(*terms[:3], form, pending), splits)
+            # A rank that had to wait may have launched since it said what is pending.
+            if settled.pending in (0, DIFFERENT) or not settled.flags & LATE:
+                break
+        terms = settled
         if not (op.route or self.router.route or terms.flags & NO_RUNTIME):
             with self.guard.watching(call):  # The runtimes have started since the group was made.
                 wait = functools.partial(self.guard.wait, call)
@@ -197,11 +229,13 @@ class Engine:
         if (transfer := op.transfer) is None:
             return OVER
         route = op.route or self.router.route or routing.NO_RUNTIME
+        even, alike = terms.narrowest == terms.width, terms.form != DIFFERENT
         fused = fuse and route.on_device and not terms.flags & ISOLATED
+        fused = fused and ((even and alike) or op.is_recorded)
         if not op.call.number:
             how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
             log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
-        if op.functional and scheduler.recording and not fused and self.members.size > 1:
+        if op.is_recorded and not fused and self.members.size > 1:
             raise CollectiveArgumentError(
                 f"{call} takes the {route}. torch.compile would record its first result as a "
                 "constant; call it outside the compiled function.",
@@ -209,12 +243,17 @@ class Engine:
             )
         if not (terms.width or op.is_message):
             return OVER
-        plan = Plan(call, terms.width, terms.narrowest == terms.width, terms.form != 0, fused)
+        plan = Plan(call, terms.width, even, alike if terms.form else None, fused)
         peers = [transfer.root] if op.is_message and transfer.root is not None else None
         with self.guard.watching(call, peers, local=True):
             if fuse and not fused:
                 scheduler.flush(transfer.sources)
-            return self._transport(op, route).start(transfer, plan)
+            elif terms.pending == DIFFERENT and not op.is_recorded:
+                scheduler.flush_collectives()
+            flight = self._transport(op, route).start(transfer, plan)
+            if op.on_xla and route.on_device and not fused and scheduler.traces_alike():
+                scheduler.flush()  # What only some ranks stored must not be in the next graph.
+            return flight
 
     def _transport(self, op: Op, route: Route) -> Transport:
         if route.on_device:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import rendezvous
 from torch_xla_ext.backend.arguments import Members
 from torch_xla_ext.backend.engine import Engine
@@ -112,6 +113,8 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
                 rendezvous.start_runtime()
             if len(ranks) > 1:
                 rendezvous.require_one_device_per_process()
+            if not _engines and xla.is_replica():
+                scheduler.flush()  # Nothing has kept track of `xm` collectives so far.
         engine = Engine(meeting, label, Members(rank, ranks), timeout, options, router)
         watch = len(ranks) > 1 and not any(_engines.values())
         monitor = _engines[engine] = StallMonitor(engine.guard) if watch else None

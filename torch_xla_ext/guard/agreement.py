@@ -14,12 +14,15 @@ from torch_xla_ext.errors import (
 )
 from torch_xla_ext.guard.calls import Call
 
-_BALLOT = struct.Struct("<16sqqIqQ")
+_BALLOT = struct.Struct("<16sqqIqqQ")
 _DISSENT = bytes(16)
 
 # Flags in `Terms`.
 ISOLATED = 1  # Some rank cannot let the collective join its graph.
 NO_RUNTIME = 2  # Some rank has not started its XLA runtime.
+LATE = 4  # Some rank may have kept the others waiting so long that they launched their graphs.
+
+DIFFERENT = -1  # What becomes of a hash that is not the same on all ranks. No hash has this value.
 
 
 class Terms(NamedTuple):
@@ -28,7 +31,8 @@ class Terms(NamedTuple):
     narrowest: int = 0  # The least of all ranks'.
     width: int = 0  # The greatest of all ranks'.
     flags: int = 0  # Those of any rank.
-    form: int = 0  # A hash of the tensors' shapes. It stays only if all ranks have the same.
+    form: int = 0  # A hash of the tensors' shapes, or 0 if the ranks have not compared them.
+    pending: int = 0  # A hash of the collectives that are traced but not launched, or 0 for none.
 
 
 # In an all_to_all, how many elements this rank sends to each rank and expects from each.
@@ -44,14 +48,14 @@ def ballot(call: Call, terms: Terms, rank: int, splits: Splits | None) -> bytes:
     return _BALLOT.pack(digest, *terms, balance % 2**64)
 
 
-REFUSAL = _BALLOT.pack(_DISSENT, 0, 0, 0, 0, 0)
+REFUSAL = _BALLOT.pack(_DISSENT, *Terms(), 0)
 
 
 def merge(left: bytes, right: bytes) -> bytes:
     a, b = _BALLOT.unpack(left), _BALLOT.unpack(right)
     digest = a[0] if a[0] == b[0] else _DISSENT
-    terms = min(a[1], b[1]), max(a[2], b[2]), a[3] | b[3], a[4] if a[4] == b[4] else 0
-    return _BALLOT.pack(digest, *terms, a[5] ^ b[5])
+    hashes = a[4] if a[4] == b[4] else DIFFERENT, a[5] if a[5] == b[5] else DIFFERENT
+    return _BALLOT.pack(digest, min(a[1], b[1]), max(a[2], b[2]), a[3] | b[3], *hashes, a[6] ^ b[6])
 
 
 def outcome(merged: bytes) -> Terms | None:

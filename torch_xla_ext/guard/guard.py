@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch_xla_ext.bootstrap import addresses, handshake
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.guard import _native, agreement
-from torch_xla_ext.guard.agreement import Splits, Terms
+from torch_xla_ext.guard.agreement import LATE, Splits, Terms
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.links import Links, Wait
 from torch_xla_ext.guard.peers import ANSWER_SECONDS, Peers, Statuses, Verdict, held_up
@@ -51,6 +51,7 @@ class Guard:
         self.timeout = timeout
         self.reported = False  # Whether a caller has been told that the group failed.
         self._count = 0
+        self._last_ballot = 0.0
         self._closed = False
         if rank == 0:
             store.set("token", secrets.token_hex(16))
@@ -252,6 +253,10 @@ class Guard:
     ) -> Terms:
         """Return the settled terms once all ranks have made this same call, and none refuses."""
         wait = functools.partial(self.wait, call, timeout=timeout)
+        # No peer can have waited for this ballot since before this rank's last one.
+        before, self._last_ballot = self._last_ballot, time.monotonic()
+        if self._last_ballot - before > min(_PROBE_SECONDS, self.timeout / 3) / 2:
+            terms = terms._replace(flags=terms.flags | LATE)
         ballot = (
             agreement.REFUSAL if refusal else agreement.ballot(call, terms, self.peers.rank, splits)
         )

@@ -36,6 +36,7 @@ _ATTRIBUTES = {
     "dynamic_slice_sizes": 20,
     "called_computation_ids": 38,
     "replica_groups": 49,
+    "constrain_layout": 56,
     "comparison_direction": 63,
 }
 
@@ -102,6 +103,12 @@ class Builder:
         literal = encode((1, Array("s32").proto()), (4, value))
         return self.fill(dims, self.convert(self.op("constant", "s32", (), literal=literal), type))
 
+    def lookup(self, table: Sequence[int], index: XlaOp) -> XlaOp:
+        """An entry of a constant table of s32."""
+        dims = (len(table),)
+        literal = encode((1, Array("s32", dims).proto()), (4, table))
+        return self.pick(self.op("constant", "s32", dims, literal=literal), index)
+
     def fill(self, dims: tuple[int, ...], scalar: XlaOp) -> XlaOp:
         return self.op("broadcast", scalar.type, dims, scalar) if dims else scalar
 
@@ -143,6 +150,13 @@ class Builder:
         spans = [(start, start + size), *((0, n) for n in x.dims[1:])]
         bounds = [encode((1, begin), (2, end), (3, 1)) for begin, end in spans]
         return self.op("slice", x.type, (size, *x.dims[1:]), x, slice_dimensions=bounds)
+
+    def pick(self, x: XlaOp, index: XlaOp, axis: int = 0) -> XlaOp:
+        """The entry at a computed index along an axis, without that axis."""
+        starts = [index if i == axis else self.full("s32", (), 0) for i in range(len(x.dims))]
+        dims = (*x.dims[:axis], 1, *x.dims[axis + 1 :])
+        entry = self.op("dynamic-slice", x.type, dims, x, *starts, dynamic_slice_sizes=dims)
+        return self.reshape(entry, (*x.dims[:axis], *x.dims[axis + 1 :]))
 
     def concatenate(self, parts: Sequence[XlaOp], axis: int = 0) -> XlaOp:
         parts = [part for part in parts if part.size] or parts[:1]

@@ -8,6 +8,9 @@ XLA:CPU has no bitwise reducers, and its max and min keep or lose a NaN by its p
 
 The TPU compiler keeps a reduce-scatter only for a matrix of floats, in a group that lies along one
 ring of chips. Of any other it makes an all-reduce and a slice, which moves twice the bytes.
+
+On a TPU an all-to-all waits for every chip of the slice, whatever its groups. So only the group of
+all replicas uses one, and a smaller group gathers.
 """
 
 import dataclasses
@@ -52,15 +55,22 @@ def from_bits(b: Builder, x: XlaOp, type: str) -> XlaOp:
 
 
 class Collectives:
-    """Collectives among the members of each of `groups`, which list replica ids in rank order."""
+    """Collectives among the members of each of `groups`, which list replica ids in rank order.
 
-    def __init__(self, builder: Builder, groups: Groups) -> None:
+    If they are `pinned`, the compiler keeps their operands' layouts, as it does for `xm`'s.
+    """
+
+    def __init__(self, builder: Builder, groups: Groups, pinned: bool = False) -> None:
         self.builder = builder
-        self._ranks = len(groups[0])
-        self._groups = [encode((1, group)) for group in groups]
+        self.opcodes: set[str] = set()  # Those of the collectives written so far.
+        self._groups, self._pinned = groups, pinned
+        self._ranks, self._is_subgroup = len(groups[0]), len(groups) > 1
 
     def _collective(self, opcode: str, x: XlaOp, reducer: str | None = None) -> XlaOp:
-        attributes: dict[str, object] = {"replica_groups": self._groups}
+        self.opcodes.add(opcode)
+        attributes: dict[str, object] = {"replica_groups": [encode((1, g)) for g in self._groups]}
+        if self._pinned:
+            attributes["constrain_layout"] = 1
         if opcode != "all-reduce":
             attributes["dimensions"] = 0
         if reducer:
@@ -82,35 +92,48 @@ class Collectives:
         part_bytes = x.size // self._ranks * TYPES[x.type][1] // 8
         return 2 < self._ranks <= _RING_RANKS and part_bytes >= _BULK_BYTES
 
+    def _replica(self) -> XlaOp:
+        return self.builder.convert(self.builder.op("replica-id", "u32", ()), "s32")
+
+    def _part(self, x: XlaOp, rank: XlaOp) -> XlaOp:
+        """One rank's part of a flat array."""
+        return self.builder.pick(self.builder.rows(x, (x.size // self._ranks,)), rank)
+
     # These four take and give the result of `to_bits`.
 
     def all_gather(self, x: XlaOp) -> XlaOp:
         return self._collective("all-gather", x)
 
     def all_to_all(self, x: XlaOp) -> XlaOp:
-        return self._collective("all-to-all", x)
+        if not self._is_subgroup:
+            return self._collective("all-to-all", x)
+        b, size = self.builder, self._ranks
+        ranks = sorted((replica, i) for group in self._groups for i, replica in enumerate(group))
+        me = b.lookup([rank for _, rank in ranks], self._replica())
+        parts = b.reshape(self.all_gather(x), (size, size, x.dims[0] // size, *x.dims[1:]))
+        return b.reshape(b.pick(parts, me, axis=1), x.dims)
 
     def scatter(self, x: XlaOp, root_replica: XlaOp, root_rank: XlaOp) -> XlaOp:
-        b, part = self.builder, x.size // self._ranks
+        b = self.builder
         if x.type == "f64":  # Adding zeros would lose -0.0 and subnormals.
-            rows = b.rows(self.all_to_all(b.rows(x)), (part,))
-            start = root_rank, b.full("s32", (), 0)
-            row = b.op(
-                "dynamic-slice", "f64", (1, part), rows, *start, dynamic_slice_sizes=(1, part)
-            )
-            return b.rows(row)
+            return self._part(self.all_to_all(b.rows(x)), root_rank)
         if x.type == "u64":
-            rows = b.rows(x, (part,))
-            halves = [
-                b.convert(h, "u32") for h in (rows, b.binary("shift-right-logical", rows, 32))
-            ]
-            words = b.rows(b.concatenate(halves, axis=1))
-            mine = b.rows(self.scatter(words, root_replica, root_rank))
-            low, high = (b.convert(b.slice(mine, start, part), "u64") for start in (0, part))
-            return b.binary("or", low, b.binary("shift-left", high, 32))
+            words = self._to_words(b.rows(x, (x.size // self._ranks,)))
+            return self._from_words(self.scatter(words, root_replica, root_rank))
         if self._is_bulk(x):
             return self._scatter_as_floats(x, root_replica)
         return self._reduce_scatter(self._only_on(root_replica, x), "add")
+
+    def _to_words(self, rows: XlaOp) -> XlaOp:
+        """For each row of u64, its low halves and then its high halves."""
+        b = self.builder
+        halves = [b.convert(h, "u32") for h in (rows, b.binary("shift-right-logical", rows, 32))]
+        return b.rows(b.concatenate(halves, axis=1))
+
+    def _from_words(self, row: XlaOp) -> XlaOp:
+        b, size = self.builder, row.size // 2
+        low, high = (b.convert(b.slice(b.rows(row), start, size), "u64") for start in (0, size))
+        return b.binary("or", low, b.binary("shift-left", high, 32))
 
     def _scatter_as_floats(self, x: XlaOp, root_replica: XlaOp) -> XlaOp:
         b, size, multiple = self.builder, x.size // self._ranks, carrier.row_multiple(x.type)
@@ -127,17 +150,22 @@ class Collectives:
         return b.slice(b.rows(mine), 0, size) if padding else mine
 
     def broadcast(self, x: XlaOp, root_replica: XlaOp, root_rank: XlaOp) -> XlaOp:
-        if x.type in ("f64", "u64"):
+        b = self.builder
+        if x.type == "u64":
+            words = self._to_words(b.rows(x, (x.size,)))
+            return self._from_words(self.broadcast(words, root_replica, root_rank))
+        if x.type == "f64" and self._is_subgroup:
+            return self._part(self.all_gather(b.rows(x)), root_rank)
+        if x.type == "f64":
             part = self.scatter(self._divisible(x), root_replica, root_rank)
-            return self.builder.slice(self.all_gather(part), 0, x.size)
+            return b.slice(self.all_gather(part), 0, x.size)
         total = self._collective("all-reduce", self._only_on(root_replica, x), "add")
         # The select changes no value. Without it, a TPU casts the bits back into a second buffer.
         return self._only_on(root_replica, x, total)
 
     def _only_on(self, replica: XlaOp, x: XlaOp, elsewhere: XlaOp | int = 0) -> XlaOp:
         b = self.builder
-        here = b.convert(b.op("replica-id", "u32", ()), "s32")
-        return b.select(b.compare("EQ", here, replica), x, elsewhere)
+        return b.select(b.compare("EQ", self._replica(), replica), x, elsewhere)
 
     def _divisible(self, x: XlaOp) -> XlaOp:
         return self.builder.pad(self.builder.rows(x), x.size + -x.size % self._ranks)
@@ -166,6 +194,8 @@ class Collectives:
             total = self._reduce_scatter(x, opcode)
         elif native:
             total = self._collective("all-reduce", x, opcode)
+        elif self._is_subgroup and not scatter:
+            total = self._fold(self.all_gather(x), opcode)
         else:
             total = self._fold(self.all_to_all(self._divisible(x)), opcode)
             if not scatter:
@@ -196,8 +226,9 @@ class Collectives:
 
         winner = greatest if op == "max" else -greatest - 1
         keys = b.select(b.compare("NE", x, x), winner, flip_negatives(b.bitcast(x, f"s{width}")))
-        if scatter and self._is_bulk(x) and self._ranks <= _RING_RANKS // 2:
-            # On a longer ring an all-to-all loads each link more than an all-reduce does.
+        # On a longer ring an all-to-all loads each link more than an all-reduce does.
+        short_ring = not self._is_subgroup and self._ranks <= _RING_RANKS // 2
+        if scatter and short_ring and self._is_bulk(x):
             best = self._fold(self.all_to_all(keys), _OPCODES[op])
         else:
             best = self.reduce(keys, op, scatter=scatter)

@@ -1,6 +1,7 @@
 """The whole programs that the device runs. Each is a hashable value that can write its module."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Protocol
@@ -59,6 +60,7 @@ class Collective:
     op: str | None = None
     chained: bool = False
     shaped: bool = False
+    pinned: bool = False
 
     @property
     def name(self) -> str:
@@ -78,8 +80,10 @@ class Collective:
         return row if wide and math.gcd(*sizes) % math.prod(row) == 0 else ()
 
     def module(self) -> bytes:
-        b, row = Builder(self.name), self._row()
-        lowering = self.lowering
+        return self._write(Collectives(Builder(self.name), self.groups, self.pinned))
+
+    def _write(self, collectives: Collectives) -> bytes:
+        b, row, lowering = collectives.builder, self._row(), self.lowering
         parameters = [b.parameter(array) for array in self.parameters()]
         inputs = parameters[: len(self.inputs)]
         data = _join(b, inputs if lowering.reduces else [to_bits(b, x) for x in inputs], row)
@@ -92,7 +96,7 @@ class Collective:
         extras: list[object] = [self.op] if lowering.reduces else []
         if lowering.rooted:
             extras += [b.reshape(b.slice(parameters[len(inputs)], i, 1), ()) for i in range(2)]
-        data = lowering.emit(Collectives(b, self.groups), data, *extras)
+        data = lowering.emit(collectives, data, *extras)
 
         if self.chained:
             # Keeps the collective whole on a rank that uses only part of its result.
@@ -104,6 +108,16 @@ class Collective:
             token = b.full("pred", (), 0)
         outputs = [from_bits(b, x, self.type) for x in _split(b, data, self.outputs, row)]
         return b.module([*outputs, token])
+
+
+@functools.cache
+def only_all_reduces(lowering: Lowering, type: str, op: str | None) -> bool:
+    """Whether all its collectives are all-reduces, in a group of any size and on any shape."""
+    if lowering.scatters or lowering.gathers:
+        return False
+    program = Collective(lowering, type, ((2,),), ((2,),), ((0, 1),), op)
+    program._write(collectives := Collectives(Builder(program.name), program.groups))
+    return collectives.opcodes == {"all-reduce"}
 
 
 @dataclasses.dataclass(frozen=True)

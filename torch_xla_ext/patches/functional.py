@@ -13,6 +13,7 @@ from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.patches.kernels import xla_kernel
 from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.schedule.scheduler import scheduler
 
 
 def _submit(engine: Engine, row: ops.Row, output: torch.Tensor, *args: Any) -> torch.Tensor:
@@ -57,6 +58,7 @@ def _kernel(lower: Any, previous: Callable[..., Any], *args: Any) -> Any:
     tensors, *settings, name = args
     group = next((group for group, known in c10d.world.pg_names.items() if known == name), None)
     if not isinstance(group, ProcessGroupXlax):  # Such as "", which `xm.all_reduce` passes.
+        scheduler.before_xm_collective()
         return previous(*args)
 
     def run(tensor: torch.Tensor) -> torch.Tensor:

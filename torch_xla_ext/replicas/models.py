@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext.replicas.gradients import Gradients, by_kind
-from torch_xla_ext.schedule.scheduler import fused
+from torch_xla_ext.schedule.scheduler import scheduler
 
 
 def _ignored_by_ddp(model: Module) -> list[torch.Tensor]:
@@ -41,7 +41,7 @@ class Replicas:
         # As with torch's FSDP, the buffers of a sharded model go their own ways after the start.
         is_sharded = any(map(xla.is_fsdp_shard, model.parameters()))
         self._models[model] = broadcast_buffers and not is_sharded
-        with fused():
+        with scheduler.region():
             for parameter in filter(_movable, self.replicated(model.parameters())):
                 dist.broadcast(parameter.detach(), 0, self._group())
             if broadcast_buffers:
@@ -64,7 +64,7 @@ class Replicas:
         DDP copies buffers before each forward pass, but here one rank may make that pass alone.
         """
         parameters = [parameter for model in models for parameter in model.parameters()]
-        with fused():
+        with scheduler.region():
             self.gradients.average(self.replicated([*parameters, *others]))
             for model in filter(self._models.get, models):
                 self._copy_buffers(model)

@@ -3,18 +3,24 @@
 A traced collective must execute exactly once. If a read launched only the part of the graph that
 it needs, the next step would run that part again. So a read that depends on a pending collective
 first launches the whole graph. So does a `torch.compile` graph, which would otherwise overtake it.
+
+On a TPU, the members of a collective must run the same program, unless its only collectives are
+all-reduces and all members meet their groups in one order. So any other collective joins the graph
+only where the user vouches that the ranks trace alike.
 """
 
 import contextlib
 import enum
 import functools
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext.hlo.lowering import Groups
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.completion import Completion
 
@@ -42,8 +48,11 @@ class Scheduler:
         # Installs the hooks that call `before_read`. Only a process that fuses pays for them.
         self.on_first_trace: Callable[[], None] = lambda: None
         self._token: torch.Tensor | None = None  # What the last traced collective gave out.
+        self._traced: list[hlo.Collective] = []  # Those that lead up to that token,
+        self._hash = 0  # and a hash of them that is the same in every process.
+        self._has_xm = False  # Whether `xm` collectives may be pending.
         self._tracer = threading.main_thread()
-        self._depth = 0
+        self._regions: list[bool] = []  # For each open region, whether ranks trace alike in it.
         self._flushing_pass: int | None = None
 
     def prepare(self, flush: Flush, operands: Iterable[torch.Tensor]) -> None:
@@ -52,9 +61,13 @@ class Scheduler:
         elif flush is not Flush.NOTHING:
             self.flush(operands)
 
-    def may_fuse(self) -> bool:
-        """Whether a collective made now may join the graph. If so, its region will launch it."""
-        if self._in_region():
+    def traces_alike(self) -> bool:
+        """Whether the user vouches that all ranks trace the same graph here."""
+        return True in self._regions or bool(xla.compiled_step_name())
+
+    def will_launch(self) -> bool:
+        """Whether a region or a backward pass is open, whose end launches what is traced now."""
+        if self._regions or xla.compiled_step_name():
             return True
         backward = autograd.backward_pass()
         if backward not in (-1, self._flushing_pass):
@@ -68,25 +81,67 @@ class Scheduler:
         self.flush_collectives()
 
     @contextlib.contextmanager
-    def region(self) -> Iterator[None]:
-        self._depth += 1
+    def region(self, *, alike: bool = False) -> Iterator[None]:
+        """Collectives in it may join the graph: any if the ranks trace `alike`, else all-reduces."""
+        # What the ranks trace before and after such a region may differ, so it gets its own graph.
+        own_graph = alike and not self.traces_alike()
+        if own_graph and xla.is_replica():
+            self.flush()
+        self._regions.append(alike)
         try:
             yield
         finally:
-            self._depth -= 1
-            if not self._in_region():
+            self._regions.pop()
+            if own_graph or not (self._regions or xla.compiled_step_name()):
                 self.flush_collectives()
 
-    def _in_region(self) -> bool:
-        return self._depth > 0 or bool(xla.compiled_step_name())
+    @contextlib.contextmanager
+    def allowing_cuts(self) -> Iterator[None]:
+        """Let even a `full_graph` step launch, where a TPU needs its graph cut."""
+        allowed = xla.may_execute()
+        xla.allow_execution(True)
+        try:
+            yield
+        finally:
+            xla.allow_execution(allowed)
 
     def trace(self, program: hlo.Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Add a chained collective to the graph, after those that are already in it."""
         if not autograd.in_backward():
             self._tracer = threading.current_thread()
-        token = self._token if self.has_collectives() else self._first_token
-        *outputs, self._token = programs.trace(program, [*inputs, token])
+        if not self.has_collectives():
+            self._token, self._traced, self._hash = self._first_token, [], 0
+        *outputs, self._token = programs.trace(program, [*inputs, self._token])
+        self._traced.append(program)
+        text = f"{program.name}{program.type}{program.op}{program.inputs}{program.groups}"
+        self._hash = zlib.crc32(text.encode(), self._hash)
         return outputs
+
+    def pending_hash(self) -> int:
+        """What ranks compare to learn whether the same collectives are pending. 0 if none is."""
+        return self._hash + 1 if self.has_collectives() else 0
+
+    def flush_other_groups(self, groups: Groups) -> None:
+        """For ranks that compare nothing: a program with one set of groups has only one order."""
+        if self._traced and self._traced[-1].groups != groups:
+            self.flush_collectives()
+
+    # The TPU compiler refuses a program with both pinned and unpinned all-reduces. `xm` pins unless
+    # it is told not to, and pinning ours would cost copies, so the two never share a program.
+
+    def before_xm_collective(self) -> None:
+        if not self.recording:
+            if self.has_collectives():
+                with self.allowing_cuts():
+                    self.flush()
+            self._has_xm = True
+
+    def flush_xm_collectives(self) -> None:
+        if self._has_xm:
+            self.flush()
+
+    def forget_xm_collectives(self) -> None:
+        self._has_xm = False
 
     @functools.cached_property
     def _first_token(self) -> torch.Tensor:
@@ -113,6 +168,7 @@ class Scheduler:
             # Both would otherwise tie the next graph to this one. The token would run `xm`
             # collectives again, and the seed would make every step of a loop a new graph.
             xla.set_xm_token(device, None)
+            self.forget_xm_collectives()
             xla.set_seed(xla.get_seed(device), device)
         finally:  # Only now: the live token keeps a collective whose result this rank drops.
             self.forget_collectives()
@@ -140,6 +196,7 @@ scheduler = Scheduler()
 def fused() -> contextlib.AbstractContextManager[None]:
     """Make the tensor collectives in this block part of one graph with the work around them.
 
-    The graph is launched when the outermost block ends, so any rank may read results after it.
+    You vouch that all ranks trace the same operators on the same shapes in it. Earlier work is
+    launched when the outermost block begins, and its own when it ends. Any rank may read after it.
     """
-    return scheduler.region()
+    return scheduler.region(alike=True)

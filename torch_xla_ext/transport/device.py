@@ -29,9 +29,19 @@ def _type_of(dtype: torch.dtype) -> str:
     return xla.element_type(torch.empty(0, dtype=dtype, device="cpu"))
 
 
-@functools.lru_cache(1024)
+def only_all_reduces(transfer: Transfer) -> bool:
+    """Whether it is the one kind of collective around which a TPU lets the ranks' graphs differ."""
+    assert transfer.lowering is not None
+    type = _type_of(transfer.sources[0].dtype)
+    return hlo.only_all_reduces(transfer.lowering, type, transfer.reduce_op)
+
+
 def _root_operand(replica: int, rank: int) -> torch.Tensor:
     return xla.upload(torch.tensor([replica, rank], dtype=torch.int32, device="cpu"))
+
+
+# Not for a traced graph. Its hash would not tell which of two like inputs it uses a second time.
+_shared_root_operand = functools.lru_cache(1024)(_root_operand)
 
 
 def _shapes(tensors: Tensors) -> tuple[tuple[int, ...], ...]:
@@ -86,19 +96,24 @@ class Device:
         type = _type_of(transfer.sources[0].dtype)
         inputs = [_as_type(source, type, run) for source in transfer.sources]
         wanted = results = _shapes(transfer.targets)
-        # Padding has programs of its own, so an isolated collective's is the same on all ranks.
+        # Padding and reshaping have programs of their own, so that an isolated collective's program
+        # is the same on all ranks.
         sent, arrived = (plan.width,) * len(transfer.send), (plan.width,) * len(transfer.receive)
-        if not plan.even:
+        if regroup := not plan.even or plan.alike is False:
             pad = hlo.Regroup(type, _shapes(inputs), ((sum(sent),),), transfer.send, sent)
             inputs, results = run(pad, inputs), ((sum(arrived),),)
 
-        # In a traced graph, the layouts also depend on the work around the collective.
-        shaped = plan.alike and not plan.fused
         program = hlo.Collective(
-            lowering, type, _shapes(inputs), results, groups, transfer.reduce_op, plan.fused, shaped
+            *(lowering, type, _shapes(inputs), results, groups, transfer.reduce_op),
+            chained=plan.fused,
+            # In a traced graph, the layouts also depend on the work around the collective.
+            shaped=bool(plan.alike) and not plan.fused,
+            # A compiled graph may also hold `xm` collectives, and cannot be cut between the two.
+            pinned=scheduler.recording,
         )
         if lowering.rooted and root is not None:
-            inputs.append(_root_operand(self._route.members[root], root))
+            operand = _root_operand if plan.fused else _shared_root_operand
+            inputs.append(operand(self._route.members[root], root))
         outputs = scheduler.trace(program, inputs) if plan.fused else run(program, inputs)
 
         if transfer.keep and not transfer.on_xla:
@@ -108,7 +123,7 @@ class Device:
         # others'. Under torch.compile, which drops the token, only that keeps the root in it.
         if transfer.keep or (plan.fused and lowering is BROADCAST):
             values = outputs[: len(results)]
-            if not plan.even:
+            if regroup:
                 values = run(hlo.Regroup(type, results, wanted, arrived, transfer.receive), values)
             if lowering is ALL_GATHER and _is_shape(transfer.sources[0]) and len(values) > 1:
                 values = [_tagged(value, type, i) for i, value in enumerate(values)]

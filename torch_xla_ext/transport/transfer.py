@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from torch_xla_ext._compat import autograd, xla
-from torch_xla_ext.hlo.lowering import Lowering
+from torch_xla_ext.hlo.lowering import BROADCAST, Lowering
 from torch_xla_ext.utils.futures import arrives
 
 Tensors = Sequence[torch.Tensor]
@@ -40,10 +40,13 @@ class Transfer(NamedTuple):
         return xla.holds(self.sources[0])
 
     @property
+    def is_symmetric(self) -> bool:
+        """Whether the root traces the same as the others. Only it has a gather's list, say."""
+        return self.root is None or self.lowering is BROADCAST
+
+    @property
     def form(self) -> int:
-        """A hash of the tensors' shapes, or 0 if they travel flat in any case."""
-        if self.sources[0].dim() < 2:
-            return 0
+        """A hash of the tensors' shapes."""
         sides = self.sources, self.targets
         return hash(tuple([tuple([tensor.shape for tensor in side]) for side in sides]))
 
@@ -54,7 +57,7 @@ class Plan(NamedTuple):
     call: object  # As errors show it.
     width: int  # The largest slot on any rank.
     even: bool  # Whether all slots have that size. Otherwise they are padded to it.
-    alike: bool  # Whether the ranks know that their tensors have the same shapes.
+    alike: bool | None  # Whether all ranks' tensors have the same shapes. None if nobody asked.
     fused: bool
 
 

@@ -1,0 +1,34 @@
+"""Tells the scheduler of torch_xla's own collectives, which must not share a program with ours."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch_xla_ext.patches.registry import When, patch, rebind
+from torch_xla_ext.schedule.scheduler import scheduler
+
+_WHY = "Keeps `xm` collectives, which pin their layouts, out of a program that holds xlax's"
+
+
+def _collective(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    scheduler.before_xm_collective()
+    return original(*args, **kwargs)
+
+
+for _name in [
+    "all_reduce",
+    "all_reduce_inplace",
+    "all_to_all",
+    "collective_permute",
+    *(
+        f"{call}{form}"
+        for call in ("all_gather", "reduce_scatter")
+        for form in ("", "_out", "_coalesced", "_coalesced_out")
+    ),
+]:
+    patch(f"torch_xla:_XLAC._xla_{_name}", When.FIRST_GROUP, _WHY, how=rebind)(_collective)
+
+
+@patch("torch_xla:_XLAC._xla_step_marker", When.FIRST_GROUP, _WHY, how=rebind)
+def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    scheduler.forget_xm_collectives()
