@@ -4,6 +4,7 @@ import os
 
 os.environ.update(
     PJRT_DEVICE="MULTICPU",
+    MULTICPU_STRICT="1",
     TPU_SKIP_MDS_QUERY="1",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",

@@ -1,6 +1,7 @@
 """Every patch leaves CPU tensors and other backends alone."""
 
 import datetime
+import io
 import re
 
 import pytest
@@ -66,6 +67,8 @@ def copies(rank):
     x = torch.arange(3.0)
     made = [x.double(), torch.empty(3).copy_(x), *torch.ops.aten._to_cpu([x])]
     torch_xla.sync()
+    xm.save(x, saved := io.BytesIO(), master_only=False)
+    made.append(torch.load(io.BytesIO(saved.getvalue())))
     made += [*torch_xla._XLAC._xla_get_cpu_tensors([x]), xm._maybe_convert_to_cpu(x)]
     return [(y.dtype, y.tolist()) for y in made]
 
@@ -102,7 +105,7 @@ PROBES = {
     r"c10d:\w+_object(_list)?$": object_calls,
     r"process_group|monitored_barrier|_set_pg_timeout|DeviceMesh": group_calls,
     r"_c10d_functional": functional_calls,
-    r"aten\.|_xla_get_cpu_tensors|_xla_sync_multi|_xla_step_marker": copies,
+    r"aten\.|_xla_get_cpu_tensors|_xla_sync_multi|_xla_step_marker|xla_model:save": copies,
     r"_XLAC\._xla_(all|coll|reduce)_?": xm_on_cpu_tensors,
     r"dynamo_bridge|_run_cached_graph": compiled,
     r"zero_redundancy_optimizer": zero_state,
@@ -110,7 +113,7 @@ PROBES = {
 }
 
 
-@on_ranks(2, backend="gloo")
+@on_ranks(2, backend="gloo", env={"MULTICPU_STRICT": 0})
 def test_patches_change_nothing_for_cpu_tensors_and_gloo(rank, world):
     before = {pattern: probe(rank) for pattern, probe in PROBES.items()}
     assert {patch.when for patch in PATCHES if patch.installed} == {When.IMPORT_TORCH}

@@ -26,6 +26,8 @@ graph_text: Callable[[_Tensors], str] = _C._get_xla_tensors_text
 graph_parameters = _C._get_tensors_xla_device_data_node  # Their tensor ids, and their values.
 compile_graph: Callable[[_Tensors, list[str]], None] = _C._xla_warm_up_cache
 run_compiled: Callable[[bytes, _Tensors], list[torch.Tensor]] = _C._run_cached_graph
+export_graph = _C._get_stablehlo
+run_exported: Callable[[bytes, _Tensors], list[torch.Tensor]] = _C._run_stablehlo
 EVICTED = "Failed to get computation by hash"  # `run_compiled` says so if the cache dropped it.
 
 sync_live_tensors: Callable[[str, list[str], bool], None] = _C._xla_sync_live_tensors

@@ -27,5 +27,7 @@ if _starts_on_xla():
         trainer,
         training,
     )
+    from torch_xla_ext.bootstrap import chips as _chips
 
+    _chips.assign()  # `set_seed` opens the device, and often comes before `Accelerator()`.
     _registry.install(_registry.When.ACCELERATE)

@@ -219,9 +219,8 @@ class Engine:
                 break
         terms = settled
         if not (op.route or self.router.route or terms.flags & NO_RUNTIME):
-            with self.guard.watching(call):  # The runtimes have started since the group was made.
-                wait = functools.partial(self.guard.wait, call)
-                self.router.learn(self.guard.all_gather(routing.own_replica(), wait))
+            # The runtimes have started since the group was made.
+            self.router.learn(self.guard.share(call, routing.own_replica()))
         return terms
 
     def _start(self, op: Op, call: Call, fuse: bool) -> Flight:

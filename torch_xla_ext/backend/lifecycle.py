@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.backend import rendezvous
+from torch_xla_ext.backend import lone_launch, rendezvous
 from torch_xla_ext.backend.arguments import Members
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
@@ -104,6 +104,8 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
     store = settings.store
     is_world = not dist.is_initialized() or len(ranks) == dist.get_world_size()
 
+    if not _engines and xla.is_replica():
+        scheduler.before_xm_collective()  # Nothing has kept track of them so far.
     router = world.router if world else None
 
     def connect(stream: str) -> Engine:
@@ -113,9 +115,10 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
                 rendezvous.start_runtime()
             if len(ranks) > 1:
                 rendezvous.require_one_device_per_process()
-            if not _engines and xla.is_replica():
-                scheduler.flush()  # Nothing has kept track of `xm` collectives so far.
         engine = Engine(meeting, label, Members(rank, ranks), timeout, options, router)
+        _engines[engine] = None
+        if stream == "main":
+            lone_launch.probe(engine)
         watch = len(ranks) > 1 and not any(_engines.values())
         monitor = _engines[engine] = StallMonitor(engine.guard) if watch else None
         if monitor:

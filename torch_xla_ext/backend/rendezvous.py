@@ -11,7 +11,7 @@ import torch_xla.runtime as xr
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import xla
-from torch_xla_ext.bootstrap import addresses, stores
+from torch_xla_ext.bootstrap import addresses, chips, stores
 from torch_xla_ext.hlo.lowering import ALL_REDUCE
 from torch_xla_ext.schedule import programs
 
@@ -24,12 +24,13 @@ _open_stores: dict[tuple[str | None, ...], dist.Store] = {}
 
 def start_runtime() -> None:
     """Under torchrun, start this process's XLA runtime as one replica of the job, or for SPMD."""
-    if "LOCAL_RANK" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
+    if (place := chips.local_place()) is None:
         return
     if xr.is_spmd():
         xr.process_count()
     elif not xla.is_replica() and os.environ.get("WORLD_SIZE") != "1":
-        xla.start_replica(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+        chips.check_count(place[1])
+        xla.start_replica(*place)
 
 
 def require_one_device_per_process() -> None:
@@ -56,7 +57,7 @@ def _largest_on_any_rank(row: torch.Tensor, size: int) -> torch.Tensor:
     if not xr.is_spmd():
         shape = (tuple(row.shape),)
         program = hlo.Collective(ALL_REDUCE, "u8", shape, shape, (tuple(range(size)),), "max")
-        return programs.run(program, [row])[0].cpu()
+        return programs.run_once(program, [xla.upload(row)]).cpu()
     from torch_xla.distributed import spmd
 
     count = xr.global_runtime_device_count()

@@ -243,6 +243,11 @@ class Guard:
         records = json.loads(self.links.combine(mine, _merge_records, wait))
         return [records[str(rank)] for rank in range(len(records))]
 
+    def share(self, call: Call, value: Any) -> list[Any]:
+        """The same as a step of `call`, within its deadline."""
+        with self.watching(call):
+            return self.all_gather(value, functools.partial(self.wait, call))
+
     def agree(
         self,
         call: Call,

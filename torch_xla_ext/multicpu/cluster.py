@@ -45,13 +45,13 @@ def _listening_addresses() -> set[_Address]:
 class Cluster:
     """This process's place among the others.
 
-    Process 0 hosts jaxlib's key-value service, through which Gloo connects each group of devices on
+    Rank 0 hosts jaxlib's key-value service, through which Gloo connects each group of devices on
     first use. Its client never calls `connect()`: a connected one aborts the process when a peer
     dies. Any thread may call `sever`; after start-up the other methods belong to the worker.
     """
 
     def __init__(self, layout: Layout) -> None:
-        self._process, self._processes = layout.process, layout.processes
+        self.rank, self.process, self._size = layout.rank, layout.process, layout.processes
         self._deadline = time.monotonic() + START_SECONDS
         self._met: set[str] = set()
         self._watched: dict[int, socket.socket] = {}
@@ -63,23 +63,24 @@ class Cluster:
             self._join_on_one_host(f"torch_xla_ext/multicpu/{layout.job}")
         else:
             timeout = datetime.timedelta(seconds=START_SECONDS)
-            store = stores.master_store(layout.process, timeout, one_host=False)
+            store = stores.master_store(layout.rank, timeout, one_host=False)
             host = self._join_across_hosts(store)
 
+        self.host = host
         # Nobody accepts on this socket. A connection to it is reset when this process leaves.
         self._presence = addresses.listen(host)
         before = _listening_addresses()
         self.collectives = _jax.make_gloo_tcp_collectives(self.client, hostname=host)
-        mine = [self._presence.getsockname()[:2], sorted(_listening_addresses() - before)]
-        self.client.key_value_set(f"multicpu/process/{self._process}", json.dumps(mine))
-        cards = [self._await_start(peer) for peer in range(self._processes)]
-        self._presences = [tuple(presence) for presence, _ in cards]
-        self._gloo_listeners = {tuple(address) for _, gloo in cards for address in gloo}
+        gloo = sorted(_listening_addresses() - before)
+        cards = self.exchange("process", [self.rank, self._presence.getsockname()[:2], gloo])
+        self.ranks: list[int] = [rank for rank, _, _ in cards]  # That of each process.
+        self._presences = [tuple(presence) for _, presence, _ in cards]
+        self._gloo_listeners = {tuple(address) for _, _, gloo in cards for address in gloo}
         del store  # All have read it, and init_process_group may want its port.
 
     def _start_client(self, target: str) -> None:
         self.client = _jax.get_distributed_runtime_client(
-            target, self._process, shutdown_on_destruction=False
+            target, self.process, shutdown_on_destruction=False
         )
 
     def _join_on_one_host(self, name: str) -> None:
@@ -89,14 +90,14 @@ class Cluster:
             with socket.socket(socket.AF_UNIX) as probe:
                 return probe.connect_ex("\0" + name) == 0
 
-        if self._process == 0:
+        if self.rank == 0:
             if is_served():
                 raise RuntimeError(
                     f"Another MULTICPU job on this host is known as {name!r}; "
                     "give each job its own MASTER_PORT."
                 )
             self._service = _jax.get_distributed_runtime_service(
-                f"unix-abstract:{name}", self._processes
+                f"unix-abstract:{name}", self._size
             )
         while not is_served():
             self._check_deadline(0)
@@ -104,7 +105,7 @@ class Cluster:
         self._start_client(f"unix-abstract:{name}")
 
     def _join_across_hosts(self, store: dist.Store) -> str:
-        me, size = self._process, self._processes
+        me, size = self.rank, self._size
         store = handshake.meet(dist.PrefixStore("multicpu", store), me, size, START_SECONDS)
         host = handshake.choose_address(store, me, size)
         if me == 0:
@@ -116,10 +117,10 @@ class Cluster:
         self._start_client(store.get("service").decode())
         return host
 
-    def _check_deadline(self, peer: int) -> None:
+    def _check_deadline(self, rank: int) -> None:
         if time.monotonic() > self._deadline:
             raise TimeoutError(
-                f"Process {peer} of {self._processes} did not start its MULTICPU device within "
+                f"Process {rank} of {self._size} did not start its MULTICPU device within "
                 f"{START_SECONDS:.0f} s; every process of the job must use the device."
             )
 
@@ -131,10 +132,15 @@ class Cluster:
                 return None
             raise ConnectionError("process 0, which introduces the devices, has left") from error
 
-    def _await_start(self, peer: int) -> Any:
-        while (card := self._poll(f"multicpu/process/{peer}")) is None:
-            self._check_deadline(peer)
-        return json.loads(card)
+    def exchange(self, name: str, card: Any) -> list[Any]:
+        """At start-up: every process's JSON value, in the runtime's order."""
+        self.client.key_value_set(f"multicpu/{name}/{self.rank}", json.dumps([self.process, card]))
+        cards: dict[int, Any] = {}
+        for rank in range(self._size):
+            while (text := self._poll(f"multicpu/{name}/{rank}")) is None:
+                self._check_deadline(rank)
+            cards.update([json.loads(text)])
+        return [cards[process] for process in range(self._size)]
 
     def _has_left(self, peer: int, wait: float = 0) -> bool:
         try:
@@ -154,13 +160,14 @@ class Cluster:
         """
         if name in self._met or len(processes) < 2:
             return
-        self.client.key_value_set(f"multicpu/meet/{name}/{self._process}", "here")
+        self.client.key_value_set(f"multicpu/meet/{name}/{self.process}", "here")
         for peer in processes:
             while self._poll(f"multicpu/meet/{name}/{peer}") is None:
                 if self.severed:
                     raise ConnectionError(self.severed)
                 if self._has_left(peer):
-                    raise ConnectionError(f"process {peer} left before it joined the collective")
+                    rank = self.ranks[peer]
+                    raise ConnectionError(f"process {rank} left before it joined the collective")
         self._met.add(name)
 
     def sever(self, reason: str) -> None:
@@ -178,10 +185,10 @@ class Cluster:
     def leave(self, linger: float) -> None:
         """Process 0 stays up to `linger` seconds for peers that have yet to connect a group."""
         self._presence.close()
-        if self._process != 0:
+        if self.rank != 0:
             return
         self.sever("process 0 is exiting")
         deadline = time.monotonic() + linger
-        for peer in range(1, self._processes):
+        for peer in set(range(self._size)) - {self.process}:
             while time.monotonic() < deadline and not self._has_left(peer, wait=0.1):
                 pass

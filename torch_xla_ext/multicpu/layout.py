@@ -8,12 +8,14 @@ from torch_xla_ext.bootstrap import stores
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    process: int
+    rank: int  # As the launcher counts.
+    process: int  # As the runtime counts, which orders the devices.
     processes: int
     devices_per_process: int
     one_host: bool
     # On one host, the same in all processes of a job and different in any other running job.
     job: str
+    strict: bool
 
 
 def _integer(name: str, default: int, minimum: int) -> int:
@@ -27,20 +29,36 @@ def host_device_count(default: int) -> int:
     return _integer("CPU_NUM_DEVICES", default, 1)
 
 
+def is_strict() -> bool:
+    if (text := os.environ.get("MULTICPU_STRICT") or "0") not in ("0", "1"):
+        raise ValueError(f"MULTICPU_STRICT must be 0 or 1, but is {text!r}.")
+    return text == "1"
+
+
+def require_assigned_chip(place: Layout) -> None:
+    shares_host = _integer("LOCAL_WORLD_SIZE", 1, 1) > 1
+    if place.strict and shares_host and "PJRT_LOCAL_PROCESS_RANK" not in os.environ:
+        raise RuntimeError(
+            f"MULTICPU_STRICT: rank {place.rank} used the device before it was assigned a chip. On "
+            "a TPU it would open all chips of the host. Call init_process_group first, or launch "
+            "with `xlax run`."
+        )
+
+
 def from_environment() -> Layout:
     # A scheduler may set WORLD_SIZE=1 for a host on which torch_xla.launch then starts processes.
     spawned = _integer("PJRT_LOCAL_PROCESS_COUNT", 1, 1)
     if "RANK" in os.environ and _integer("WORLD_SIZE", 0, 0) >= spawned:  # torchrun, or by hand
-        process, processes = _integer("RANK", 0, 0), _integer("WORLD_SIZE", 1, 1)
+        rank, processes = _integer("RANK", 0, 0), _integer("WORLD_SIZE", 1, 1)
         one_host = stores.launched_on_one_host(processes)
         on_this_host = _integer("LOCAL_WORLD_SIZE", processes if one_host else 1, 1)
         port = os.environ.get("MASTER_PORT")
     else:  # torch_xla.launch, or no launcher
-        process = _integer("PJRT_LOCAL_PROCESS_RANK", 0, 0)
+        rank = _integer("PJRT_LOCAL_PROCESS_RANK", 0, 0)
         processes = on_this_host = spawned
         one_host, port = True, None
-    if process >= processes:
-        raise ValueError(f"RANK must be below WORLD_SIZE ({processes}), but is {process}.")
+    if rank >= processes:
+        raise ValueError(f"RANK must be below WORLD_SIZE ({processes}), but is {rank}.")
     devices = host_device_count(default=on_this_host)
     if devices % on_this_host:
         raise ValueError(
@@ -48,4 +66,7 @@ def from_environment() -> Layout:
             f"{on_this_host} processes; set it to a multiple of {on_this_host}, or unset it."
         )
     job = f"port-{port}" if port else f"parent-{os.getppid()}"
-    return Layout(process, processes, devices // on_this_host, one_host, f"{os.getuid()}-{job}")
+    # A TPU's runtime numbers the processes by where their chips lie, not as the launcher does.
+    process = (rank + 1) % processes if (strict := is_strict()) else rank
+    devices //= on_this_host
+    return Layout(rank, process, processes, devices, one_host, f"{os.getuid()}-{job}", strict)

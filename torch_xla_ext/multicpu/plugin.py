@@ -30,6 +30,10 @@ class MultiCpuPlugin(plugins.DevicePlugin):
         if "RANK" not in os.environ:
             os.environ["CPU_NUM_DEVICES"] = "1"
 
+    def launches_alone(self) -> bool | None:
+        """Whether a subgroup needs no other device. A strict device leaves that to a probe."""
+        return None if layout.is_strict() else True
+
     def abort_collectives(self, reason: str) -> None:
         """Make running and later collectives fail, which frees a stalled device."""
         from torch_xla_ext.multicpu import runtime

@@ -12,7 +12,11 @@ import numpy as np
 from jaxlib import _jax
 
 from torch_xla_ext.multicpu import dtypes, translate
+from torch_xla_ext.multicpu.layout import Layout
+from torch_xla_ext.multicpu.strict import Conduct
+from torch_xla_ext.utils import protobuf as pb
 
+_OPTION_OVERRIDES = 7  # A field of CompileOptionsProto.
 _ids = itertools.count()
 
 
@@ -39,16 +43,23 @@ def _dump(module: bytes, number: int) -> None:
         path.write_text(f"// As torch_xla gave it to MULTICPU. Dump version 1.\n{text}")
 
 
+def _without_tpu_options(options: bytes) -> bytes:
+    """XLA:CPU refuses the overrides that only libtpu knows, which change no value."""
+    overrides = pb.submessages(options, _OPTION_OVERRIDES)
+    kept = [pair for pair in overrides if not pb.submessage(pair, 1).startswith(b"xla_tpu_")]
+    return pb.replace(options, (_OPTION_OVERRIDES, kept))
+
+
 class Program:
     """The bridge reads `id`, `optimized_module`, `outputs` and `donated`.
 
     The compiling thread makes it, and only the worker uses it afterwards.
     """
 
-    def __init__(self, client: Any, module: bytes, options: bytes) -> None:
+    def __init__(self, client: Any, place: Layout, module: bytes, options: bytes) -> None:
         self.id = next(_ids)
         self._client = client
-        self._options = options
+        self._options = _without_tpu_options(options)
         _dump(module, self.id)
         self._stablehlo = translate.to_stablehlo(module)
         devices = client.devices()
@@ -57,6 +68,11 @@ class Program:
         # A program without collectives is compiled for one device, so that each runs it alone.
         self._alone = not spmd and not groups
         self._executables: dict[int | None, Any] = {}
+
+        self.conduct: Conduct | None = None
+        if place.strict and groups:
+            owners = [device.process_index for device in devices]
+            self.conduct = Conduct.of(module, owners, place.process, place.rank)
 
         # Whom to wait for before the first run: the name of a meeting, and its processes.
         self.cliques: dict[str, list[int]] = {}

@@ -17,6 +17,7 @@ from jaxlib import _jax, xla_client
 from torch_xla_ext.multicpu import _bridge, dtypes, layout
 from torch_xla_ext.multicpu.cluster import Cluster
 from torch_xla_ext.multicpu.program import Program
+from torch_xla_ext.multicpu.strict import Referee
 from torch_xla_ext.multicpu.worker import Worker
 
 # How long pending work gets to finish when the process exits on an exception.
@@ -49,7 +50,7 @@ def _keep_freed_memory() -> None:
 class _Runtime:
     def __init__(self, place: layout.Layout) -> None:
         _keep_freed_memory()
-        self._pid = os.getpid()
+        self._pid, self.place = os.getpid(), place
         self.cluster = Cluster(place) if place.processes > 1 else None
         # The worker is the device's asynchrony, so the client need not add a thread of its own.
         self.client = xla_client.make_cpu_client(
@@ -62,7 +63,8 @@ class _Runtime:
         )
         if self.cluster:
             self._connect_all_devices(self.cluster, place.processes)
-        self.worker = Worker(self.client, self.cluster)
+        referee = Referee(self.cluster) if self.cluster and place.strict else None
+        self.worker = Worker(self.client, self.cluster, referee)
         self.worker.start()
         # Started now, since Python 3.12 starts no thread at exit.
         self._exiting = threading.Event()
@@ -138,7 +140,10 @@ def _quiet_under_spmd() -> Iterator[None]:
 @_quiet_under_spmd()
 def connect() -> Topology:
     global _runtime
-    _runtime = _Runtime(layout.from_environment())
+    place = layout.from_environment()
+    if not xr.is_spmd():
+        layout.require_assigned_chip(place)
+    _runtime = _Runtime(place)
     devices = [(device.id, device.process_index) for device in _runtime.client.devices()]
     return Topology(_runtime.client.process_index(), devices, dtypes.ITEM_BYTES)
 
@@ -149,7 +154,7 @@ def compile_program(form: str, code: bytes, options: bytes) -> Program:
     if form == "mlir":  # XLA_STABLEHLO_COMPILE=1
         stablehlo = _jax.mlir.deserialize_portable_artifact(code)
         code = _jax.mlir.mlir_module_to_xla_computation(stablehlo).as_serialized_hlo_module_proto()
-    program = Program(_runtime.client, code, options)
+    program = Program(_runtime.client, _runtime.place, code, options)
     _runtime.worker.programs[program.id] = program
     return program
 

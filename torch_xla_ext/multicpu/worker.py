@@ -8,18 +8,19 @@ import numpy as np
 from torch_xla_ext.multicpu import _bridge, dtypes
 from torch_xla_ext.multicpu.cluster import Cluster
 from torch_xla_ext.multicpu.program import Program
+from torch_xla_ext.multicpu.strict import Referee, RuleError
 
 
 class Worker(threading.Thread):
     """Owns every jaxlib array. Other threads only add to `programs`."""
 
-    def __init__(self, client: Any, cluster: Cluster | None) -> None:
+    def __init__(self, client: Any, cluster: Cluster | None, referee: Referee | None) -> None:
         # A daemon, or the interpreter would wait for it before running the hook that stops it.
         super().__init__(name="multicpu-worker", daemon=True)
         self.programs: dict[int, Program] = {}
         self._client = client
         self._devices = client.local_devices()
-        self._cluster = cluster
+        self._cluster, self._referee = cluster, referee
         self._arrays: dict[int, Any] = {}
 
     def run(self) -> None:
@@ -40,16 +41,35 @@ class Worker(threading.Thread):
             failure = cluster.severed
         if failure is None:
             try:
-                if cluster:
-                    for name, processes in program.cliques.items():
-                        cluster.meet(name, processes)
-                self._execute(program.executable(job.devices), job)
+                self._launch(program, job)
                 return None
+            except RuleError as error:
+                failure = str(error)
             except Exception as error:
                 failure = (cluster and cluster.severed) or f"MULTICPU execution failed: {error}"
         if cluster:  # The peers would wait for this process for good.
             cluster.sever(failure)
         return failure
+
+    def _launch(self, program: Program, job: _bridge.Job) -> None:
+        referee, conduct = self._referee, program.conduct
+        if referee and conduct:
+            referee.announce(conduct)
+        try:
+            for name, processes in program.cliques.items():
+                if self._cluster:
+                    self._cluster.meet(name, processes)
+            if referee and conduct:
+                referee.check()
+            self._execute(program.executable(job.devices), job)
+        except RuleError:
+            raise
+        except Exception:
+            if referee:  # A peer may have broken off because the two launches differ.
+                referee.check()
+            raise
+        if referee and conduct:
+            referee.conclude(conduct)
 
     def _upload(self, job: _bridge.Job, row: int, position: int) -> Any:
         memory, code, dims = job.upload(row, position)

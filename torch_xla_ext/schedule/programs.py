@@ -1,4 +1,4 @@
-"""The two ways to run one of our programs: at once and alone, or traced into the user's graph."""
+"""The ways to run one of our programs: at once and alone, or traced into the user's graph."""
 
 import functools
 from collections.abc import Sequence
@@ -58,3 +58,14 @@ def run(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tens
             raise
     _compiled.cache_clear()
     return _launch(program, inputs)
+
+
+def run_once(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The first output, without torch_xla's cache: `xr.initialize_cache` must be its first user."""
+    eager = xla.is_eager()
+    xla.set_eager(False)
+    try:
+        code = xla.export_graph(trace(program, inputs)[:1], xla.default_device(), [], True)
+    finally:
+        xla.set_eager(eager)
+    return xla.run_exported(code, inputs)[0]

@@ -82,7 +82,7 @@ class Scheduler:
 
     @contextlib.contextmanager
     def region(self, *, alike: bool = False) -> Iterator[None]:
-        """Collectives in it may join the graph: any if the ranks trace `alike`, else all-reduces."""
+        """In it, all-reduces join the graph. If the ranks trace `alike`, other calls do too."""
         # What the ranks trace before and after such a region may differ, so it gets its own graph.
         own_graph = alike and not self.traces_alike()
         if own_graph and xla.is_replica():

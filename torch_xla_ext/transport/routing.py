@@ -1,6 +1,8 @@
 """Decides whether a group's collectives can run on the device, and with which replica groups."""
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,19 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.hlo.lowering import Groups
 from torch_xla_ext.schedule.scheduler import scheduler
 
+log = logging.getLogger("torch_xla_ext")
+
+
+class _Launches:
+    @functools.cached_property
+    def alone(self) -> bool | None:
+        """Whether a subgroup can launch without the other devices. The probe sets it if unknown."""
+        declared = getattr(xla.plugin(), "launches_alone", None)
+        return declared() if declared else None
+
+
+launches = _Launches()
+
 
 class ReplicaInfo(NamedTuple):
     """A rank's place in its XLA runtime. On a TPU pod the replica id need not be its rank."""
@@ -18,13 +33,15 @@ class ReplicaInfo(NamedTuple):
     replica: int
     replicas: int
     local_devices: int
+    launches_alone: bool | None
 
 
 def own_replica() -> ReplicaInfo | None:
     """None while this process has not started its runtime."""
     if not xla.runtime_started():
         return None
-    return ReplicaInfo(xr.global_ordinal(), xr.global_device_count(), xr.addressable_device_count())
+    counts = xr.global_device_count(), xr.addressable_device_count()
+    return ReplicaInfo(xr.global_ordinal(), *counts, launches.alone)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +62,13 @@ CPU = Route("the tensors are on the CPU")
 MESSAGE = Route("a message involves only two ranks")
 NO_RUNTIME = Route("some rank has not started its XLA runtime")
 _SPMD = Route("under SPMD a rank is a process, not a device")
+_NOT_ALONE = Route("on this device, a subgroup's launch waits for all the other ranks")
+_UNTRIED = Route("no xlax group of all ranks has tried whether a subgroup can launch alone")
+
+
+@functools.cache
+def _warn_once(route: Route) -> None:
+    log.warning("xlax: subgroups take the slower %s", route)
 
 
 def tile(members: Sequence[int], order: Sequence[int]) -> Groups:
@@ -79,7 +103,7 @@ def choose(
     order = [info.replica for info in world or ()]
     if len(members) == 1:
         return Route("the group has one rank")
-    if len(set(members)) < len(members) or any(info[1:] != (replicas, 1) for info in group):
+    if len(set(members)) < len(members) or any(info[1:3] != (replicas, 1) for info in group):
         return Route("the ranks are not one replica each of a shared XLA runtime")
     # Each runtime numbers its own replicas, so distinct ids do not show that ranks share one.
     if world_size > replicas or len(set(order)) < len(order):
@@ -88,6 +112,8 @@ def choose(
         return Route(f"groups of {len(members)} do not tile {replicas} replicas")
     if len(members) < replicas and not subgroups_on_device:
         return Route("subgroups_on_device is off")
+    if len(members) < replicas and not all(info.launches_alone for info in group):
+        return _UNTRIED if any(info.launches_alone is None for info in group) else _NOT_ALONE
     if sorted(order) != list(range(replicas)):
         order = list(range(replicas))
     return Route(
@@ -111,6 +137,8 @@ class Router:
         self.replicas = [ReplicaInfo(*info) for info in replicas]
         job = dist.get_world_size() if dist.is_initialized() else len(replicas)
         self._route = choose(self.replicas, self._world, job, self._subgroups_on_device)
+        if self._route in (_NOT_ALONE, _UNTRIED):
+            _warn_once(self._route)
         if self._route.on_device:
             scheduler.completion.reader.start()  # Now, since Python 3.12 starts no thread at exit.
 

@@ -41,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(master_port=os.environ.get("PET_MASTER_PORT"))
 
 
-def _prepare_environment() -> None:
-    _device.prepare_environment()
+def _prepare_environment(processes: int) -> None:
+    _device.prepare_environment(processes)
     paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
@@ -89,8 +89,8 @@ def main(args: argparse.Namespace) -> int:
     if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", args.nnodes):
         return _fail(f"--nnodes must be a count of hosts or MIN:MAX, but is {args.nnodes!r}.")
     try:
-        _prepare_environment()
-    except ImportError as error:
+        _prepare_environment(int(args.nproc_per_node))
+    except (ImportError, ValueError) as error:
         return _fail(str(error))
     try:
         store = _serve_on_loopback(args)

@@ -1,6 +1,6 @@
-"""Runs at the start of every Python under `xlax run`, and patches accelerate once it is imported.
+"""Runs at the start of every Python under `xlax run`, to act when other packages are imported.
 
-It loads neither torch nor accelerate, so a script can still set variables before its own imports.
+It loads none of them, so a script can still set variables before its own imports.
 """
 
 import importlib
@@ -10,14 +10,19 @@ import os
 import sys
 from typing import Any
 
+_AFTER_IMPORT = {
+    "torch_xla": lambda: importlib.import_module("torch_xla_ext.bootstrap.chips").assign(),
+    "accelerate": lambda: importlib.import_module("torch_xla_ext.accelerate"),
+}
 
-class _PatchAccelerate:
-    """An import finder that lets the others find accelerate, and adds a step to its loading."""
+
+class _AfterImport:
+    """An import finder that lets the others find a package, and adds a step to its loading."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "accelerate":
+        if name not in _AFTER_IMPORT:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _PatchAccelerate))
+        others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         # The script may start a Python of another environment.
         if spec and spec.origin and importlib.util.find_spec("torch_xla_ext"):
@@ -26,7 +31,7 @@ class _PatchAccelerate:
             def load_and_patch(module: Any) -> None:
                 load(module)
                 if module.__name__ == name:
-                    importlib.import_module("torch_xla_ext.accelerate")
+                    _AFTER_IMPORT[name]()
 
             spec.loader.exec_module = load_and_patch
         return spec
@@ -43,5 +48,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _PatchAccelerate())
+    sys.meta_path.insert(0, _AfterImport())
     _run_hidden_sitecustomize()

@@ -1,0 +1,49 @@
+"""Finds out whether a subgroup's members can launch while the other devices stay idle."""
+
+import torch
+
+from torch_xla_ext import hlo
+from torch_xla_ext._compat import xla
+from torch_xla_ext.backend.engine import Engine
+from torch_xla_ext.backend.work import wait_and_finish
+from torch_xla_ext.guard.calls import Call, call_site
+from torch_xla_ext.hlo.lowering import ALL_REDUCE
+from torch_xla_ext.schedule import programs
+from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.transport import routing
+from torch_xla_ext.transport.transfer import FutureFlight
+
+# How long the members get to finish alone, once all have compiled and launched.
+_PATIENCE_SECONDS = 5.0
+
+
+def probe(engine: Engine) -> None:
+    """If the group holds all replicas, let its first subgroup try a tiny all-reduce.
+
+    The other ranks then launch the same program in any case. That releases members who were
+    waiting for them, so the probe cannot hang.
+    """
+    route, guard = engine.router.route, engine.guard
+    if not (route and len(route.groups) == 1 and engine.options.subgroups_on_device):
+        return
+    order = route.members
+    size = next((n for n in range(2, len(order)) if len(order) % n == 0), None)
+    if size is None:  # No subgroup would tile the replicas.
+        return
+    call, rank = Call("init_process_group", call_site(), "probe"), engine.members.rank
+    if all(guard.share(call, routing.launches.alone is not None)):
+        return
+    program = hlo.Collective(
+        ALL_REDUCE, "s32", ((1,),), ((1,),), routing.tile(order[:size], order), "sum"
+    )
+
+    def launch() -> FutureFlight:
+        with guard.watching(call, local=True):
+            one = xla.upload(torch.ones(1, dtype=torch.int32, device="cpu"))
+            return FutureFlight(scheduler.completion.read(programs.run_once(program, [one])))
+
+    flight = launch() if rank < size else None
+    guard.agree(call)
+    finished = guard.share(call, flight is None or flight.wait(_PATIENCE_SECONDS))
+    wait_and_finish(guard, call, flight or launch())
+    routing.launches.alone = all(finished)

@@ -1,0 +1,55 @@
+"""Gives each of a launcher's processes its own chip.
+
+`xlax run` calls this as soon as torch_xla is imported, maybe by a module of ours that is still
+loading. So it needs nothing else of this package.
+"""
+
+import os
+
+import torch_xla.runtime as xr
+from torch_xla.experimental import plugins
+
+
+def require_count(processes: int, chips: int) -> None:
+    """libtpu would be given a topology that does not match its addresses, and hang."""
+    if processes != chips:
+        raise ValueError(
+            f"This host has {chips} TPU chip{'s' * (chips != 1)}, but the job starts {processes} "
+            f"process{'es' * (processes != 1)} on it. Start {chips}, one for each chip, or call "
+            "xr.use_spmd() in a single process."
+        )
+
+
+def _number(name: str, low: int, high: float) -> int:
+    text = os.environ[name]
+    if not (text.isdecimal() and low <= int(text) < high):
+        bound = f"from {low} to {high - 1}" if high < float("inf") else f"of at least {low}"
+        raise ValueError(
+            f"{name} must be a whole number {bound}, but is {text!r}. torchrun and `xlax run` set "
+            "it for each process."
+        )
+    return int(text)
+
+
+def local_place() -> tuple[int, int] | None:
+    """This process's rank on its host and the number of processes there, if a launcher says."""
+    if "LOCAL_RANK" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
+        return None
+    size = _number("LOCAL_WORLD_SIZE", 1, float("inf"))
+    return _number("LOCAL_RANK", 0, size), size
+
+
+def check_count(processes: int) -> None:
+    if xr.device_type() == "TPU" and plugins.using_dynamic_plugins():
+        require_count(processes, plugins.default().physical_chip_count())
+
+
+def assign() -> None:
+    """Without this, the first use of a TPU opens all chips of the host. It opens nothing itself."""
+    if xr.device_type() not in ("TPU", "MULTICPU") or not plugins.using_dynamic_plugins():
+        return
+    rank, size = local_place() or (0, 1)
+    if size > 1 and "PJRT_LOCAL_PROCESS_RANK" not in os.environ:
+        check_count(size)
+        plugins.default().configure_multiprocess(rank, size)
+        os.environ.update(PJRT_LOCAL_PROCESS_RANK=str(rank), PJRT_LOCAL_PROCESS_COUNT=str(size))
