@@ -10,7 +10,11 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-MODULES = ["torch_xla_ext.multicpu._bridge", "torch_xla_ext.guard._native"]
+MODULES = [
+    "torch_xla_ext.multicpu._bridge",
+    "torch_xla_ext.guard._native",
+    "torch_xla_ext.cli.tpu._libtpu",
+]
 
 
 def pjrt_include_dir() -> Path:

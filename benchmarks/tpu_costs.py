@@ -5,6 +5,8 @@ import collections
 import json
 import os
 import re
+import subprocess
+import sys
 from unittest import mock
 
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
@@ -17,11 +19,12 @@ import torch_xla.runtime as xr
 from torch_xla.distributed.xla_backend import ProcessGroupXla
 
 from torch_xla_ext import hlo
-from torch_xla_ext.cli import tpu_compiler
+from torch_xla_ext.cli.tpu.compiler import TpuCompiler
+from torch_xla_ext.cli.tpu.lowerings import lowerings
 from torch_xla_ext.hlo.lowering import LOWERINGS
 
 BY_NAME = {lowering.name: lowering for lowering in LOWERINGS}
-TOPOLOGIES = ["v5e:2x2", "v6e:16x16"]
+TOPOLOGIES = {"v5e:2x2": 4, "v6e:16x16": 256}
 ELEMENTS = 1 << 20  # 4 MiB of float32 on the larger side of each call
 LARGE = 1 << 25  # Too much for the memory on the chip, where temporary arrays do not count.
 WIDTH = 512  # Tensors are matrices, for which the compiler has more to offer than for vectors.
@@ -55,8 +58,7 @@ def result_bytes(shape):
 
 def cost(compiler, module):
     """The collectives that remain, the bytes that a rank receives in them, and temporary memory."""
-    executable = compiler.compile(module)
-    text = executable.hlo_modules()[0].to_string()
+    text, temporary = compiler.compile(module)
     ops = [(opcode, result_bytes(shape)) for shape, opcode in COLLECTIVE.findall(text)]
     assert ops, f"no collective found in:\n{text}"
     found = collections.Counter(f"{opcode} {amount(size)}" for opcode, size in ops)
@@ -65,7 +67,7 @@ def cost(compiler, module):
     return {
         "collectives": ", ".join(name if n == 1 else f"{n} x {name}" for name, n in found.items()),
         "received": sum(size * on_a_ring.get(opcode, share) for opcode, size in ops),
-        "temporary": executable.get_compiled_memory_stats().temp_size_in_bytes,
+        "temporary": temporary,
     }
 
 
@@ -142,7 +144,7 @@ def rows(ranks, elements):
             (call, op or "sum", ranks, dtype, size),
         )
     peers = {"all_gather": "all_gather_into_tensor", "scatter": "reduce_scatter_tensor"}
-    for name, _, program in tpu_compiler.lowerings(ranks):
+    for name, _, program in lowerings(ranks):
         if name.startswith("objects") and elements == ELEMENTS:
             size = min(program.inputs[0][0], program.outputs[0][0])
             call = peers.get(program.lowering.name, program.lowering.name)
@@ -165,23 +167,29 @@ def print_table(title, header, lines):
     print(flush=True)
 
 
+def in_own_process(topology, elements):
+    """libtpu reads its flags once, and they differ between generations."""
+    command = [sys.executable, __file__, "--json", topology, "--elements", str(elements)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", metavar="TOPOLOGY", help="print one topology's costs as JSON")
-    if topology := parser.parse_args().json:
-        print(json.dumps(costs(tpu_compiler.TpuCompiler(topology), ELEMENTS)))
+    parser.add_argument("--elements", type=int, default=ELEMENTS, help="the size for --json")
+    if (args := parser.parse_args()).json:
+        print(json.dumps(costs(TpuCompiler(args.json), args.elements)))
         return
-    for topology in TOPOLOGIES:
-        compiler = tpu_compiler.TpuCompiler(topology)
+    for topology, chips in TOPOLOGIES.items():
         print_table(
-            f"{compiler.replicas} chips (`{topology}`)",
+            f"{chips} chips (`{topology}`)",
             ["Call", "xlax: collectives", "Temporary", "Stock: collectives", "Temporary"],
             [
                 [label, *(x for c in pair for x in (c["collectives"], amount(c["temporary"])))]
-                for label, pair in costs(compiler, ELEMENTS).items()
+                for label, pair in in_own_process(topology, ELEMENTS).items()
             ],
         )
-    small, large = (costs(tpu_compiler.TpuCompiler(name), LARGE) for name in TOPOLOGIES)
+    small, large = (in_own_process(name, LARGE) for name in TOPOLOGIES)
     print_table(
         f"Temporary memory for {amount(4 * LARGE)}",
         ["Call", "xlax, 4 chips", "Stock, 4 chips", "xlax, 256 chips", "Stock, 256 chips"],

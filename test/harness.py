@@ -276,6 +276,27 @@ def torchrun(world, *arguments, **settings):
     )
 
 
+_COMPILE_RECORDED = r"""
+import re, sys
+from torch_xla_ext.cli.tpu.compiler import TpuCompiler
+
+compiler = TpuCompiler(sys.argv[1])
+from jaxlib import _jax
+
+text = "".join(open(path).read() for path in sys.argv[2:])
+modules = set(re.findall(r"^(HloModule .*?)^Graph Hash", text, re.S | re.M))
+modules = [module for module in modules if "replica_groups=" in module]
+for module in modules:
+    compiler.judge(_jax.hlo_module_from_text(module).as_serialized_hlo_module_proto())
+print(len(modules))
+"""
+
+
+def compile_recorded(topology, paths):
+    """Have the TPU compiler judge the programs with collectives that XLA_SAVE_TENSORS_FILE got."""
+    return int(python("-c", _COMPILE_RECORDED, topology, *paths).stdout)
+
+
 def to_xla(tensor):
     """Unlike `.to("xla")`, this also takes float8."""
     return torch_xla._XLAC._xla_tensors_from_aten([tensor], ["xla:0"])[0]

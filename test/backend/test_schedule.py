@@ -119,10 +119,10 @@ def test_barrier_waits_for_peers_and_their_devices(rank, world):
 
 
 def step(x):
-    x = x * 2
-    dist.all_reduce(x)
+    total = x * 2
+    dist.all_reduce(total)
     out = torch.zeros(2, device="xla")
-    dist.all_gather_into_tensor(out, x + dist.get_rank())
+    dist.all_gather_into_tensor(out, total + x)
     dist.broadcast(out, 1)
     return out + 1
 
@@ -134,20 +134,8 @@ def in_fused(x):
         return y + 0
 
 
-def in_backward(x):
-    results = []
-    leaf = x.requires_grad_()
-    leaf.register_hook(lambda _: results.append(step(leaf.detach())))
-    (leaf * 3).sum().backward()
-    return results[0]
-
-
 @pytest.mark.quick
-@pytest.mark.parametrize(
-    "region",
-    [in_fused, torch_xla.compile(step), in_backward],
-    ids=["fused", "compiled", "backward"],
-)
+@pytest.mark.parametrize("region", [in_fused, torch_xla.compile(step)], ids=["fused", "compiled"])
 @on_ranks(2)
 def test_a_region_is_one_execution_and_compiles_once(rank, world, region):
     counts = []
@@ -156,9 +144,27 @@ def test_a_region_is_one_execution_and_compiles_once(rank, world, region):
         out = region(x)
         assert executions() == before + 1
         if rank == 0:
-            same(out, [11 + 40 * i, 12 + 40 * i])
+            same(out, [13 + 50 * i, 14 + 50 * i])
         counts.append(compiles())
     assert counts[0] == counts[-1]
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_in_a_backward_pass_only_all_reduces_join_the_graph(rank, world):
+    def hook(gradient):
+        x = gradient + rank
+        dist.all_reduce(x)
+        dist.broadcast(x, 1)
+        counts.append(executions())
+        dist.all_gather_into_tensor(out, x)
+        counts.append(executions())
+
+    leaf, out, counts = xla(2).requires_grad_(), xla(0, 0), []
+    leaf.register_hook(hook)
+    (leaf * 3).sum().backward()
+    assert counts == [0, 2]
+    same(out, [7, 7])
 
 
 @on_ranks(2, options=torch_xla_ext.Options(fuse=False))
@@ -167,7 +173,9 @@ def test_fusing_can_be_turned_off(rank, world):
     with fused():
         dist.all_reduce(x)
         assert executions() == 1
-    same(x, [2])
+    y = funcol.all_reduce(x, "sum", dist.group.WORLD)
+    assert executions() > 1
+    same(torch.cat([x, y]), [2, 4])
 
 
 @on_ranks(2)

@@ -6,12 +6,17 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+import torch_xla
+import torch_xla.core.xla_model as xm
+from torch.nn.parallel import DistributedDataParallel
 
 import torch_xla_ext
 from torch_xla_ext.cli import catalog
 from torch_xla_ext.hlo.builder import TYPES
 
-from harness import ROOT, on_ranks, python, started
+from harness import ROOT, compile_recorded, on_ranks, python, run_ranks, same, started
 
 CHECK = ("-m", "torch_xla_ext.cli", "check", "--json", "--topology")
 CALLS = ["broadcast", "scatter", "all_gather", "all_to_all", "all_reduce max", "reduce_scatter sum"]
@@ -21,6 +26,11 @@ NAIVE = """
 from torch_xla_ext.hlo.lowering import Collectives
 
 Collectives.reduce = lambda self, x, op, scatter: self._collective("reduce-scatter", x, "add")
+"""
+PLAIN_ALL_TO_ALL = """
+from torch_xla_ext.hlo.lowering import Collectives
+
+Collectives.all_to_all = lambda self, x: self._collective("all-to-all", x)
 """
 
 
@@ -48,6 +58,7 @@ def test_every_lowering_compiles_for_every_dtype(checks, topology, chips):
     assert (report["problem"], report["ok"], report["ranks"]) == (None, True, chips)
     compiled = {case["name"] for case in report["cases"]}
     assert {f"compile: {call} {type}" for call in CALLS for type in TYPES} <= compiled
+    assert "compile: training step, sharded and tensor parallel bf16" in compiled
     assert "compile: objects, all_gather of 4 KiB u8" in compiled
 
 
@@ -58,6 +69,46 @@ def test_a_plain_s64_reduce_scatter_is_refused(tmp_path):
     cases = {case["name"].split()[-1]: case for case in json.loads(done.stdout)["cases"]}
     assert (cases["s32"]["status"], cases["s64"]["status"]) == ("ok", "failed")
     assert "reduce-scatter" in cases["s64"]["detail"]
+
+
+def test_an_all_to_all_in_a_subgroup_is_found_to_wait_for_all_chips(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(PLAIN_ALL_TO_ALL)
+    only = "--only", "step, experts f32"
+    done = python(*CHECK, "v5e:2x2", *only, env={"PYTHONPATH": tmp_path}, code=1)
+    assert "a subgroup would wait for all chips" in json.loads(done.stdout)["cases"][0]["detail"]
+
+
+def mixed_job(rank, world):
+    pair = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+    model = DistributedDataParallel(torch.nn.Sequential(*[torch.nn.Linear(8, 8)] * 2).to("xla"))
+    model(xm.all_reduce("sum", torch.ones(4, 8).to("xla"))).sum().backward()
+    xm.all_reduce("max", [model.module[0].weight.grad])
+    torch_xla.sync()
+    with torch_xla_ext.fused():
+        for name in catalog.LOWERED:
+            catalog.CALLS[name](next(catalog.trials(name, group=pair, dtype=torch.int64))).run()
+
+    def both(x):
+        return xm.all_reduce("sum", funcol.all_reduce(x, "sum", pair))
+
+    same(torch.compile(both, backend="openxla")(torch.ones(1).to("xla")), [8])
+
+
+def test_the_programs_of_a_real_job_compile(tmp_path):
+    record = {"XLA_SAVE_TENSORS_FILE": f"{tmp_path}/rank{{rank}}", "XLA_SAVE_TENSORS_FMT": "hlo"}
+    run_ranks(mixed_job, 4, env=record)
+    assert compile_recorded("v5e:2x2", tmp_path.glob("rank0*")) >= 6
+
+
+def test_the_compiler_sees_pinned_layouts(tmp_path):
+    def mix(rank, world):
+        x = xm.all_reduce("sum", torch.ones(2).to("xla"), pin_layout=False)
+        xm.all_reduce("sum", x).cpu()
+
+    record = {"XLA_SAVE_TENSORS_FILE": f"{tmp_path}/rank{{rank}}", "XLA_SAVE_TENSORS_FMT": "hlo"}
+    run_ranks(mix, 4, env=record | {"MULTICPU_STRICT": 0})
+    with pytest.raises(AssertionError, match="mix of layout constrained and unconstrained"):
+        compile_recorded("v5e:2x2", tmp_path.glob("rank0*"))
 
 
 def test_no_lowering_costs_a_tpu_more_than_the_stock_backend():

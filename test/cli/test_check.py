@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from torch_xla_ext import cli
+from torch_xla_ext.cli import catalog
 from torch_xla_ext.cli.check.journal import Name
 from torch_xla_ext.cli.check.report import Report
 from torch_xla_ext.cli.check.supervisor import Result
@@ -63,6 +64,17 @@ def test_every_kind_of_case_passes_on_the_default_device():
         assert f"{kind} each lowering 1/1 ok" in lines
     assert any(line.startswith("torch_xla 2.9.") for line in lines)
     assert lines[-1] == "7 ok"
+
+
+def test_torchrun_starts_the_ranks_of_the_last_cases():
+    report = json.loads(python(*CHECK, "-n", 2, "--only", "torchrun", "--json").stdout)
+    assert [case["status"] for case in report["cases"]] == ["ok", "ok"]
+
+
+def test_a_lone_subgroup_makes_every_call():
+    report = json.loads(python(*CHECK, "--only", "lone subgroup", "--json").stdout)
+    assert {case["status"] for case in report["cases"]} == {"ok"}
+    assert all(any(call in case["name"] for case in report["cases"]) for call in catalog.CALLS)
 
 
 def test_a_hang_and_a_crash_are_reported_and_the_rest_go_on():

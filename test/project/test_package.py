@@ -72,6 +72,7 @@ def install_and_run_the_main_job(requirement, folder):
     assert gathered == [[0, 10], [20, 30]]
     for modules in files:
         assert {"torch_xla_ext.multicpu._bridge", "torch_xla_ext.guard._native"} <= set(modules)
+        assert "torch_xla_ext.cli.tpu._libtpu" in modules
         assert [file for file in modules.values() if not file.startswith(f"{site}/")] == []
 
 

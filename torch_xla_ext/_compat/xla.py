@@ -23,6 +23,7 @@ computation_from_proto = _C._xla_op_computation_from_module_proto
 tensor_id: Callable[[torch.Tensor], int] = _C._xla_get_tensor_id
 graph_hash: Callable[[_Tensors], bytes] = _C._get_graph_hash
 graph_text: Callable[[_Tensors], str] = _C._get_xla_tensors_text
+graph_module: Callable[[_Tensors], bytes] = _C._get_xla_tensors_hlo_proto
 graph_parameters = _C._get_tensors_xla_device_data_node  # Their tensor ids, and their values.
 compile_graph: Callable[[_Tensors, list[str]], None] = _C._xla_warm_up_cache
 run_compiled: Callable[[bytes, _Tensors], list[torch.Tensor]] = _C._run_cached_graph

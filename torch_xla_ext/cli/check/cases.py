@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch_xla.runtime as xr
 
 from torch_xla_ext.cli import catalog
+from torch_xla_ext.cli.check import startup
 from torch_xla_ext.cli.check.journal import Name
 from torch_xla_ext.schedule.completion import execution_counts
 from torch_xla_ext.schedule.scheduler import fused
+from torch_xla_ext.transport import routing
 
 _OBJECT_CALLS = (
     "all_gather_object",
@@ -25,7 +28,7 @@ _OBJECT_BYTES = {"small": 5, "40 KB": 40_000, "3 MB": 3_000_000}
 
 class Case(NamedTuple):
     name: Name
-    run: Callable[[], None]
+    run: Callable[[], None] | None  # None if it needs the devices for ranks of its own.
     skip: str | None = None
 
 
@@ -94,7 +97,7 @@ def _barrier() -> None:
         raise AssertionError("barrier returned before rank 0 had entered it")
 
 
-def _on_device() -> None:
+def on_device() -> None:
     """Right answers that came over the host would prove nothing about the device."""
     before = execution_counts()[0]
     _objects("all_gather_object", 5)
@@ -104,14 +107,13 @@ def _on_device() -> None:
 
 def _world(size: int) -> Iterator[Case]:
     alone = "one rank has nobody to talk to" if size == 1 else None
-    yield Case(Name("world", "collectives run on the device"), _on_device, alone)
+    yield Case(Name("world", "collectives run on the device"), on_device, alone)
     for call in catalog.CALLS:
         for dtype in catalog.DTYPES:
             name = Name("world", call, str(dtype).removeprefix("torch."))
             yield Case(name, functools.partial(_tensors, [call], dtype=dtype))
-    for (
-        call
-    ) in catalog.LOWERED:  # A compiler picks other algorithms for these than for a few elements.
+    # A compiler picks other algorithms for large tensors than for a few elements.
+    for call in catalog.LOWERED:
         large = functools.partial(_tensors, [call], shape=(256, 256))
         yield Case(Name("world", "large tensors", call), large)
     yield Case(Name("world", "barrier"), _barrier)
@@ -139,23 +141,37 @@ def _groups(size: int, timeout: datetime.timedelta) -> Iterator[Case]:
         groups = [(part, dist.new_group(part, timeout)) for part in members[kind]]
         return next((group for part, group in groups if dist.get_rank() in part), None)
 
-    def run(kind: str, call: str) -> None:
+    def run(kind: str, call: str, **settings: Any) -> None:
         """A rank in no group goes on to wait on the host, with its device idle."""
         if (group := own_group(kind)) is None:
             return
         if call in _OBJECT_CALLS:
             _objects(call, _OBJECT_BYTES["40 KB"], group)
         else:
-            _tensors([call], group)
+            _tensors([call], group, **settings)
 
     for kind in members:
         if kind == "untiled":
             skip = "needs at least 3 ranks" if size < 3 else None
         else:
             skip = "needs an even number of ranks, at least 4" if size < 4 or size % 2 else None
-        for call in (*catalog.LOWERED, "all_gather_object"):
+        if kind == "lone subgroup" and not skip and not routing.launches.alone:
+            skip = "members cannot launch alone on this device, so subgroups take the host route"
+        lowered = *catalog.LOWERED, "all_gather_object"
+        for call in lowered:
             yield Case(Name(kind, "each lowering", call), functools.partial(run, kind, call), skip)
+        if kind != "lone subgroup":
+            continue
+        for call in (*catalog.CALLS, *_OBJECT_CALLS):
+            if call not in lowered:
+                name = Name(kind, "other calls", call)
+                yield Case(name, functools.partial(run, kind, call), skip)
+        for call in catalog.LOWERED:  # These have forms of their own, as do bitwise operators.
+            for dtype in (torch.int64, torch.float64):
+                name = Name(kind, "64 bits", f"{call} {str(dtype).removeprefix('torch.')}")
+                yield Case(name, functools.partial(run, kind, call, dtype=dtype), skip)
 
 
 def cases(size: int, timeout: datetime.timedelta) -> list[Case]:
-    return [*_world(size), *_groups(size, timeout)]
+    skip = "needs a job on one host" if xr.local_process_count() != size else None
+    return [*_world(size), *_groups(size, timeout), *(Case(n, None, skip) for n in startup.NAMES)]

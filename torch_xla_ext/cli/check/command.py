@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument(
         "--topology",
         type=_topology,
-        help="run nothing, but compile every lowering for a TPU slice such as v5e:4x4",
+        help="run nothing, but compile the lowerings and training steps for a TPU such as v5e:4x4",
     )
     parser.add_argument(
         "--only",

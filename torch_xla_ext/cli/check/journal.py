@@ -7,6 +7,8 @@ The first "done" ends a case. After "broken", only new processes can go on.
 import dataclasses
 import json
 import os
+import signal
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,6 +46,16 @@ class Job:
         plan = [names[i] for i in chosen]
         self.write("plan", rank=rank, pid=os.getpid(), names=plan, facts=facts)
         return list(enumerate(chosen))[self.first :]
+
+
+def end_with_parent() -> None:
+    """`xlax check` holds the other end of stdin, and this process leads its own group."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class Reader:

@@ -4,16 +4,17 @@ import datetime
 import faulthandler
 import json
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from torch_xla_ext.cli.check.journal import Job, Name
+from torch_xla_ext.cli.check import startup
+from torch_xla_ext.cli.check.journal import Job, Name, Reader, end_with_parent
 from torch_xla_ext.errors import name_ranks
 
 
@@ -49,6 +50,8 @@ def _rank(_: int, job: Job) -> None:
         if case.skip:
             job.write("done", case=number, status="skipped", detail=case.skip)
             continue
+        if case.run is None:
+            continue
         failed = torch.zeros(size, dtype=torch.int32)
         failed[rank] = _attempt(job, number, rank, case.run)
         try:  # On the host. It also shows that the group is fit for the next case.
@@ -62,38 +65,55 @@ def _rank(_: int, job: Job) -> None:
     dist.destroy_process_group()
 
 
+def _run_here(job: Job, number: int, run: Callable[[], object], where: str) -> None:
+    status, detail = ("failed", where) if _attempt(job, number, 0, run) else ("ok", "")
+    job.write("done", case=number, status=status, detail=detail)
+
+
+def _start_with_torchrun(job: Job) -> None:
+    """The last cases, which the ranks have left undone so as to free their devices."""
+    events = Reader(Path(job.journal)).news()
+    plan = next(event for event in events if event["kind"] == "plan")
+    done = {event["case"] for event in events if event["kind"] == "done"}
+    for number, name in enumerate(map(Name._make, plan["names"])):
+        if number >= job.first and number not in done:
+            launch = partial(startup.launch, name, plan["facts"]["ranks"])
+            _run_here(job, number, launch, "under `xlax run`")
+
+
 def _compile(job: Job, topology: str) -> None:
-    from torch_xla_ext.cli import tpu_compiler
+    os.environ["PJRT_DEVICE"] = "CPU"  # It only traces.
+    from torch_xla_ext.cli.tpu.compiler import TpuCompiler
 
     try:
-        compiler = tpu_compiler.TpuCompiler(topology)
+        compiler = TpuCompiler(topology)
     except (ImportError, ValueError) as error:
         job.write("unable", error=str(error))
         return
-    programs = list(tpu_compiler.lowerings(compiler.replicas))
-    names = [Name("compile", call, type) for call, type, _ in programs]
+    from torch_xla_ext.cli.tpu.lowerings import lowerings
+    from torch_xla_ext.cli.tpu.steps import training_steps
+
+    def judge(write: Callable[[], bytes]) -> None:
+        compiler.judge(write())
+
+    modules = [(call, type, each.module) for call, type, each in lowerings(compiler.replicas)]
+    modules += training_steps(compiler.replicas)
+    names = [Name("compile", call, type) for call, type, _ in modules]
     for number, index in job.select(names, 0, ranks=compiler.replicas):
-        failed = _attempt(job, number, 0, partial(compiler.compile, programs[index][2].module()))
-        status, detail = ("failed", "in the compiler") if failed else ("ok", "")
-        job.write("done", case=number, status=status, detail=detail)
-
-
-def _end_with_parent() -> None:
-    """The parent holds the other end of stdin, and made this process the leader of its group."""
-    os.read(0, 1)
-    os.killpg(os.getpid(), signal.SIGKILL)
+        _run_here(job, number, partial(judge, modules[index][2]), "in the compiler")
 
 
 def main() -> None:
     job = Job(**json.loads(sys.argv[1]))
     faulthandler.enable(all_threads=False)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     if job.topology is not None:
         _compile(job, job.topology)
         return
     import torch_xla
 
     torch_xla.launch(_rank, args=(job,), start_method="fork")
+    _start_with_torchrun(job)
 
 
 if __name__ == "__main__":
