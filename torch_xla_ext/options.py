@@ -8,8 +8,8 @@ class Options:
     """Pass as `pg_options`, alike on all ranks. A new group inherits the default group's.
 
     Attributes:
-        fuse: Whether tensor collectives join the traced graph in a backward pass, in
-            `torch_xla.compile(f)` and in `fused()`. If false, each runs at once as its own program.
+        fuse: Whether tensor collectives may join the traced graph, as in a backward pass and in
+            `fused()`. If false, each runs at once as its own program, except in `torch.compile`.
         checks: Whether ranks compare each call before it runs, and a blocking call waits for the
             device. If false, a mismatch goes unnoticed and a call returns once it is launched.
         max_object_bytes: The largest pickle that one rank may send in an object collective.

@@ -30,7 +30,7 @@ Collectives.reduce = lambda self, x, op, scatter: self._collective("reduce-scatt
 PLAIN_ALL_TO_ALL = """
 from torch_xla_ext.hlo.lowering import Collectives
 
-Collectives.all_to_all = lambda self, x: self._collective("all-to-all", x)
+Collectives._is_subgroup = property(lambda self: False, lambda self, value: None)
 """
 
 

@@ -127,6 +127,7 @@ def region_without_flush(self, alike=False, region=Scheduler.region):
     return opened
 
 
+AS_IN_THE_WORLD = property(lambda self: False, lambda self, value: None)
 SAME_PROGRAM, SAME_ORDER = "must run the same program", "in the same order"
 PINS = "both pinned and unpinned"
 # A program, its ranks, what to replace to take the fix out, and the device's complaint then.
@@ -134,7 +135,7 @@ CASES = [
     (
         lone_pair,
         4,
-        (Collectives, "all_to_all", lambda self, x: self._collective("all-to-all", x)),
+        (Collectives, "_is_subgroup", AS_IN_THE_WORLD),
         "waits for every chip",
     ),
     (overlapping_groups, 4, (Scheduler, "pending_hash", lambda self: 0), SAME_ORDER),
@@ -159,7 +160,7 @@ def test_the_rule_is_kept(program, world, removal, complaint):
 @each_case
 def test_without_its_fix_the_strict_device_objects(program, world, removal, complaint):
     def attempt(rank, world):
-        with mock.patch.object(*removal), pytest.raises(Exception) as caught:
+        with mock.patch.object(*removal, create=True), pytest.raises(Exception) as caught:
             program(rank, world)
         return str(caught.value)
 

@@ -1,5 +1,6 @@
 """MULTICPU_STRICT=1 holds plain `xm` code to the rules of a TPU. The default device does not."""
 
+import os
 import time
 
 import pytest
@@ -101,7 +102,7 @@ def test_an_all_to_all_in_a_pair_meets_all_processes(strict):
 @pytest.mark.parametrize("strict", [0, 1])
 def test_compile_options_for_a_tpu_are_ignored(strict):
     def program(ordinal, x):
-        torch_xla._XLAC._set_custom_compile_options({"xla_tpu_scoped_vmem_limit_kib": "32768"})
+        os.environ["ENABLE_COLLECTIVE_MATMUL_IN_MP"] = "1"  # Adds two `xla_tpu_*` options.
         return (x * 3).tolist()
 
     assert launch(program, 1, strict) == [[6, 6]]
