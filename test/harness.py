@@ -89,7 +89,9 @@ def _collect(pids, folder, awaited, deadline):
 
 
 @contextlib.contextmanager
-def _forked(function, world, *, backend="xlax", timeout=40, options=None, env=None):
+def _forked(
+    function, world, *, backend="xlax", timeout=40, options=None, env=None, by_ordinal=False
+):
     init = backend and {
         "backend": backend,
         "timeout": datetime.timedelta(seconds=timeout),
@@ -116,6 +118,8 @@ def _forked(function, world, *, backend="xlax", timeout=40, options=None, env=No
                     pids.append(pid)
                     continue
                 try:
+                    if by_ordinal:  # The strict device gives RANK r the ordinal r + 1.
+                        launcher["RANK"] = launcher["LOCAL_RANK"] = (rank - 1) % world
                     _rank_main(function, rank, world, folder, launcher | (env or {}), init)
                 finally:
                     os._exit(1)
@@ -136,7 +140,8 @@ def run_ranks(function, world=2, *, victims=(), deadline=120, **settings):
 
     With `backend=None` the function creates the group itself. `{rank}` and `{dir}`, a folder that
     the ranks share, are filled in in the values of `env`. Nobody waits for the `victims`.
-    `backend`, `timeout` and `options` go to `init_process_group`.
+    `backend`, `timeout` and `options` go to `init_process_group`. With `by_ordinal`, `rank` is the
+    device's ordinal and not RANK, as under accelerate and xla://.
     """
     with _forked(function, world, **settings) as (pids, folder):
         return _collect(pids, folder, sorted(set(range(world)) - set(victims)), deadline)

@@ -110,8 +110,9 @@ def test_data_keeps_its_rows_only_if_all_ranks_have_the_same_shapes(rank, world)
         x = (values + 1024 * rank).reshape(shape).to("xla")
         dist.all_to_all_single(x, x)
         same(x.cpu().flatten(), torch.cat([values.chunk(2)[rank] + n for n in (0, 1024)]))
-        dump = sorted((shared_dir() / f"hlo{rank}").glob("*before_optimizations.txt"))[-1]
-        assert re.search(r"u32(\S*)\{\S* all-to-all\(", dump.read_text())[1] == travels
+        dumps = sorted((shared_dir() / f"hlo{rank}").glob("*before_optimizations.txt"))
+        text = "".join(dump.read_text() for dump in dumps)
+        assert re.findall(r"u32(\S*)\{\S* all-to-all\(", text)[-1] == travels
 
 
 @on_ranks(2)
@@ -166,7 +167,7 @@ def test_all_roots_and_ranks_share_one_program(rank, world):
         dist.barrier()
 
 
-@on_ranks(4, backend=None)
+@on_ranks(4, backend=None, by_ordinal=True)
 def test_ranks_that_differ_from_replica_ids(replica, world):
     rank = [2, 0, 3, 1][replica]
     dist.init_process_group("xlax", rank=rank, world_size=world)

@@ -1,6 +1,6 @@
 """Random programs give the same results with XLA tensors on xlax as with CPU tensors on Gloo."""
 
-import contextlib
+import functools
 import random
 
 import pytest
@@ -24,8 +24,14 @@ CALLS = [
     "scatter",
     "reduce_scatter",
     "all_to_all",
+    "uneven",
     "shift",
 ]
+
+
+def _data(values, like):
+    """On the device as data. A constant would make the ranks' graphs differ."""
+    return torch.tensor(values).to(like.device)
 
 
 def _call(name, x, ranks, root, op, group):
@@ -36,7 +42,7 @@ def _call(name, x, ranks, root, op, group):
         dist.all_reduce(x, op, group)
     elif name == "reduce":
         dist.reduce(parts[0], root, op, group)
-        return parts[0] if is_root else x
+        return torch.where(_data([is_root, is_root], x)[0], parts[0], x)
     elif name == "broadcast":
         dist.broadcast(x, root, group)
     elif name == "scatter":
@@ -53,6 +59,13 @@ def _call(name, x, ranks, root, op, group):
         out = torch.stack(parts)
         dist.all_to_all_single(out, torch.stack(parts), group=group)
         parts = list(out)
+    elif name == "uneven":  # One or two rows from each rank, as the root decides.
+        rows = [1 + (r + root) % 2 for r in ranks]
+        out = x.new_zeros((sum(rows), *x.shape[1:]))
+        dist.all_to_all_single(
+            out, torch.cat([x[: rows[me]]] * size), rows, [rows[me]] * size, group
+        )
+        return x + out[0] + out[-1]
     elif name == "all_gather":
         dist.all_gather(parts, x, group)
     elif name == "gather":
@@ -64,47 +77,78 @@ def _call(name, x, ranks, root, op, group):
     )
 
 
-def _program(seed, device):
-    """Each state feeds later calls. Values stay small, so every dtype is exact in any order."""
+def _in_fused(block):
+    with fused():
+        block()
+
+
+def _in_backward(block):
+    leaf = torch.ones(1).to("xla").requires_grad_()
+    leaf.register_hook(lambda _: block())
+    (leaf * 2).sum().backward()
+
+
+# How a block of calls is run, and whether the user vouches there that the ranks trace alike.
+MODES = [
+    (lambda block: block(), False),
+    (_in_backward, False),
+    (_in_fused, True),
+    (lambda block: torch_xla.compile(block)(), True),
+]
+
+
+def _program(seed, device, strict):
+    """Each state feeds later calls. Values stay small, so every dtype is exact in any order.
+
+    Each block of calls runs three times, with other roots, groups and splits. Where the user
+    vouches for the graph, a program for the strict device keeps to one group.
+    """
     shared, rank = random.Random(seed), dist.get_rank()
     own = random.Random(f"{seed}/{rank}")
     groups = [dist.new_group(ranks) for ranks in GROUPS]
     states = []
     for _ in range(3):
         shape = [shared.randint(1, 3) for _ in range(shared.randint(0, 3))]
-        values = torch.randint(
-            4, shape, generator=torch.Generator().manual_seed(own.getrandbits(32))
-        )
+        generator = torch.Generator().manual_seed(own.getrandbits(32))
+        values = torch.randint(4, [2, *shape], generator=generator)
         states.append(values.to(shared.choice(DTYPES)).to(device))
+
+    def block(calls):
+        for name, slot, op, which, root in calls:
+            if rank in GROUPS[which]:
+                result = _call(name, states[slot], GROUPS[which], root, op, groups[which])
+                states[slot] = (result + _data([rank] * 2, result)[0].to(result.dtype)) % 5
+
     seen = []
-    for _ in range(10):
-        with fused() if shared.random() < 0.4 and device == "xla" else contextlib.nullcontext():
-            for _ in range(3):
-                name, slot, which = (
-                    shared.choice(CALLS),
-                    shared.randrange(3),
-                    shared.randrange(len(GROUPS)),
-                )
-                ops = ["SUM", "MIN", "MAX"] + ["BXOR", "BAND"] * (
-                    not states[slot].is_floating_point()
-                )
-                op, root = getattr(dist.ReduceOp, shared.choice(ops)), shared.choice(GROUPS[which])
-                if rank in GROUPS[which]:
-                    result = _call(name, states[slot], GROUPS[which], root, op, groups[which])
-                    states[slot] = (result + rank) % 5
-        if own.random() < 0.4:  # Only some ranks read, or end a step.
-            seen.append(own.choice(states).cpu().clone())
-        if own.random() < 0.3 and device == "xla":
-            torch_xla.sync()
+    for run, vouched in shared.sample(MODES, len(MODES)):
+        names = shared.choices(CALLS, k=3) if shared.random() < 0.7 else ["broadcast"] * 3
+        slots = [shared.randrange(3) for _ in names]
+        bitwise = [["BXOR", "BAND"] * (not states[slot].is_floating_point()) for slot in slots]
+        ops = [getattr(dist.ReduceOp, shared.choice(["SUM", "MIN", "MAX", *b])) for b in bitwise]
+        for repeat in range(3):
+            if repeat != 1:
+                where = [shared.randrange(len(GROUPS)) for _ in names]
+                where = where[:1] * 3 if strict and vouched else where
+            roots = [shared.choice(GROUPS[which]) for which in where]
+            calls = functools.partial(
+                block, list(zip(names, slots, ops, where, roots, strict=True))
+            )
+            run(calls) if device == "xla" else calls()
+            if own.random() < 0.4:  # Only some ranks read, or end a step.
+                seen.append(own.choice(states).cpu().clone())
+            if own.random() < 0.3 and device == "xla":
+                torch_xla.sync()
     return seen + [state.cpu() for state in states]
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.slow) for s in range(3, 20))]
+    "seed", [0, 1, 2, 3, *(pytest.param(s, marks=pytest.mark.slow) for s in range(4, 24))]
 )
 def test_random_programs(seed):
-    expected = run_ranks(lambda *_: _program(seed, "cpu"), WORLD, backend="gloo")
-    actual = run_ranks(lambda *_: _program(seed, "xla"), WORLD)
+    strict = seed % 2
+    expected = run_ranks(lambda *_: _program(seed, "cpu", strict), WORLD, backend="gloo")
+    env = {"MULTICPU_STRICT": strict}
+    actual = run_ranks(lambda *_: _program(seed, "xla", strict), WORLD, env=env)
     for ours, theirs in zip(actual, expected, strict=True):
         for got, want in zip(ours, theirs, strict=True):
             assert got.dtype == want.dtype

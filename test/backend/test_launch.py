@@ -77,7 +77,8 @@ def forget_torchrun():
 def generations(index, world, init_methods):
     for generation, init_method in enumerate(init_methods):
         dist.init_process_group("xlax", init_method=init_method)
-        assert dist.get_rank() == index == xr.global_ordinal()
+        by_launcher = init_method is None and "TORCHELASTIC_RUN_ID" in os.environ
+        assert dist.get_rank() == (int(os.environ["RANK"]) if by_launcher else xr.global_ordinal())
         check_group(world, base=generation)
         dist.destroy_process_group()
         assert not dist.is_initialized()
@@ -196,7 +197,8 @@ def test_an_xlax_subgroup_under_a_gloo_default_group(members):
         dist.all_reduce(host)
         assert (dist.get_backend(), host.item()) == ("gloo", world)
 
-    run_ranks(work, 3, backend="gloo", deadline=60)
+    # With no group of all ranks, nothing assigns the chips, so only the lenient device starts.
+    run_ranks(work, 3, backend="gloo", deadline=60, env={"MULTICPU_STRICT": int(len(members) == 3)})
 
 
 FOOTPRINT = """

@@ -73,7 +73,7 @@ def beside_a_sharded_computation():
 @pytest.mark.quick
 @under_spmd
 def test_a_rank_is_a_process(rank, world):
-    assert (dist.get_rank(), dist.get_world_size()) == (xr.process_index(), 2)
+    assert (dist.get_rank(), dist.get_world_size()) == (rank, 2) != (xr.process_index(), 2)
     assert (xr.addressable_runtime_device_count(), xr.global_runtime_device_count()) == (4, 8)
 
 
@@ -226,7 +226,7 @@ def test_the_loader_builds_the_global_batch(rank, world):
         return torch.stack(rows)
 
     for spec, expected in (
-        (None, "{devices=[8,1]0,1,2,3,4,5,6,7}"),
+        (None, "{devices=[8,1]4,5,6,7,0,1,2,3}"),
         (xs.ShardingSpec(mesh(8, 1), (0, 1), minibatch=True), "{devices=[8,1]0,1,2,3,4,5,6,7}"),
         (xs.ShardingSpec(mesh(4, 2), (1, 0)), "{devices=[2,4]0,2,4,6,1,3,5,7}"),
         (xs.ShardingSpec(mesh(8, 1, ids=range(7, -1, -1)), (0, 1)), "[8,1]7,6,5,4,3,2,1,0}"),

@@ -39,18 +39,19 @@ from accelerate_helpers import (
 from harness import on_ranks, on_shared_ranks, run_ranks, same, shared_dir
 
 
-@on_ranks(3, backend=None)
+@on_ranks(3, backend=None, by_ordinal=True)
 def test_the_group_starts_with_the_accelerator(rank, world):
     patch()
     assert not dist.is_initialized() and not torch_xla._XLAC._xla_runtime_is_initialized()
     accelerator = Accelerator()
     assert dist.get_backend() == "xlax"
     assert accelerator.distributed_type == accelerate.DistributedType.XLA
-    assert (accelerator.process_index, accelerator.local_process_index) == (rank, rank)
+    assert accelerator.process_index == xr.global_ordinal() == rank
+    assert accelerator.local_process_index == int(os.environ["LOCAL_RANK"]) != rank
     assert accelerator.num_processes == xr.world_size() == world
 
 
-@on_ranks(3, backend=None)
+@on_ranks(3, backend=None, by_ordinal=True)
 def test_objects_are_gathered_after_end_training(rank, world):
     accelerator = start()
     accelerator.end_training()
@@ -59,14 +60,14 @@ def test_objects_are_gathered_after_end_training(rank, world):
 
 
 @pytest.mark.quick
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_gather_object(rank, world):
     start()
     assert gather_object([str(rank)] * rank) == ["1", "2", "2"]
 
 
 @pytest.mark.quick
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_broadcast_object_list(rank, world):
     start()
     items = [Config(Path(f"run{rank}")), {rank}]
@@ -75,7 +76,7 @@ def test_broadcast_object_list(rank, world):
 
 
 @pytest.mark.quick
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_broadcast(rank, world):
     device = start().device
     for source in range(world):
@@ -88,7 +89,7 @@ def test_broadcast(rank, world):
 
 
 @pytest.mark.quick
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_gather(rank, world):
     device = start().device
     nested = gather({"n": torch.tensor(rank, device=device), "cpu": torch.tensor([[rank == 1]])})
@@ -99,7 +100,7 @@ def test_gather(rank, world):
 
 
 @pytest.mark.quick
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_reduce(rank, world):
     device = start().device
     value = torch.tensor([rank + 1.0], device=device, requires_grad=True)
@@ -110,7 +111,7 @@ def test_reduce(rank, world):
 
 
 @pytest.mark.quick
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_split_between_processes(rank, world):
     accelerator = start()
     with accelerator.split_between_processes(list("abcd")) as share:
@@ -120,7 +121,7 @@ def test_split_between_processes(rank, world):
 
 
 @pytest.mark.quick
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_synchronize_rng_states(rank, world):
     start()
     generator = torch.Generator().manual_seed(rank)
@@ -130,13 +131,13 @@ def test_synchronize_rng_states(rank, world):
     assert (generator.initial_seed(), torch.initial_seed(), xm.get_rng_state()) == (0, 10, 20)
 
 
-@on_shared_ranks(backend=None, env={"ACCELERATE_DEBUG_MODE": "1"})
+@on_shared_ranks(backend=None, by_ordinal=True, env={"ACCELERATE_DEBUG_MODE": "1"})
 def test_a_dispatching_loader_works_in_debug_mode(rank, world):
     accelerator = configured(dispatch_batches=True)
     assert gathered(accelerator, accelerator.prepare(DataLoader(range(5), 2))) == list(range(5))
 
 
-@on_shared_ranks(backend=None, env={"ACCELERATE_DEBUG_MODE": "1"})
+@on_shared_ranks(backend=None, by_ordinal=True, env={"ACCELERATE_DEBUG_MODE": "1"})
 def test_debug_mode_reports_shapes_that_differ(rank, world):
     accelerator = configured(dispatch_batches=True)
     for operation in (gather, broadcast, reduce):
@@ -144,7 +145,7 @@ def test_debug_mode_reports_shapes_that_differ(rank, world):
             operation(torch.zeros(rank + 1, device=accelerator.device))
 
 
-@on_ranks(backend=None)
+@on_ranks(backend=None, by_ordinal=True)
 def test_wait_for_everyone_times_out_and_names_the_rank(rank, world):
     handler = InitProcessGroupKwargs(backend="xlax", timeout=datetime.timedelta(seconds=5))
     accelerator = start(kwargs_handlers=[handler])
@@ -168,7 +169,7 @@ def test_a_group_that_the_script_made_is_kept(backend):
         assert gather_object([rank]) == [0, 1]
         same(gather(torch.tensor([rank], device=accelerator.device)), [0, 1])
 
-    run_ranks(check, backend=None)
+    run_ranks(check, backend=None, by_ordinal=backend == "xla")
 
 
 @pytest.mark.parametrize("spmd", [False, True])
@@ -189,7 +190,7 @@ def test_one_process_with_several_devices(spmd):
         torch.testing.assert_close(trained, expected)
         accelerator.wait_for_everyone()
 
-    run_ranks(check, 1, backend=None, env={"CPU_NUM_DEVICES": 2})
+    run_ranks(check, 1, backend=None, by_ordinal=True, env={"CPU_NUM_DEVICES": 2})
 
 
 class NotXla:
@@ -204,7 +205,7 @@ class NotXla:
         setattr(PartialState(), name, value)
 
 
-@on_ranks(backend=None)
+@on_ranks(backend=None, by_ordinal=True)
 def test_accelerates_own_tests_that_it_skips_on_xla(rank, world):
     start()
     test_ops.test_gather_object(NotXla())
@@ -234,4 +235,4 @@ def test_an_unknown_accelerate_is_refused_and_left_alone(change, fault):
             patch()
         assert PartialState.__init__.__code__ is code
 
-    run_ranks(check, 1, backend=None)
+    run_ranks(check, 1, backend=None, by_ordinal=True)

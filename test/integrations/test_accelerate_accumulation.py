@@ -17,12 +17,12 @@ from harness import compiles, on_ranks, on_shared_ranks, same
 @pytest.mark.parametrize(
     ("window", "clip"), [(1, None), (3, None), (2, "clip_grad_norm_"), (2, "clip_grad_value_")]
 )
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_training_equals_one_process(rank, world, window, clip):
     torch.testing.assert_close(train(start(), window, clip), reference(window, clip))
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_a_second_run_compiles_nothing(rank, world):
     accelerator = start()
     train(accelerator, 2, "clip_grad_value_")
@@ -31,7 +31,7 @@ def test_a_second_run_compiles_nothing(rank, world):
     assert compiles() == before
 
 
-@on_ranks(backend=None)  # It patches the class of the group.
+@on_ranks(backend=None, by_ordinal=True)  # It patches the class of the group.
 def test_gradients_are_averaged_once_for_each_window(rank, world):
     accelerator, calls = start(), []
     reduce_all = type(dist.group.WORLD).allreduce_coalesced
@@ -40,7 +40,7 @@ def test_gradients_are_averaged_once_for_each_window(rank, world):
     assert len(calls) == 2 * 3
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_a_gradient_that_grows_after_clipping_is_averaged_again(rank, world):
     accelerator = start()
     model = new_model(0)

@@ -73,7 +73,7 @@ def test_accelerate_launch_tpu(tmp_path):
         "    it.print(gather_object([(it.process_index, it.local_process_index)]))\n"
     )
     command = [BIN / "accelerate", "launch", "--tpu", "--main_training_function=main", "job.py"]
-    assert run(*command, cwd=tmp_path, env={"HF_HOME": tmp_path}).stdout == "[(0, 0), (1, 1)]\n"
+    assert run(*command, cwd=tmp_path, env={"HF_HOME": tmp_path}).stdout == "[(0, 1), (1, 0)]\n"
 
 
 def cell(folder):
@@ -94,7 +94,7 @@ def test_notebook_launcher(env):
         accelerate.notebook_launcher(cell, (shared_dir(),), 2, use_port=str(free_port()))
         return [(shared_dir() / f"cell{index}").read_text() for index in range(2)]
 
-    expected = repr(([0, 1, 2, 3, 4], "xla", [0, 1]))
+    expected = repr(([0, 1, 2, 3, 4], "xla", [1, 0]))
     assert run_ranks(notebook, 1, backend=None, env=env) == [[expected] * 2]
 
 

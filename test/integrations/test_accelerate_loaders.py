@@ -41,7 +41,7 @@ def assert_no_loader_is_active(accelerator):
 
 
 @pytest.mark.parametrize("dispatch", [False, True])
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_every_sample_is_gathered_once(rank, world, dispatch):
     accelerator = configured(dispatch_batches=dispatch)
     for count in (7, 12, 67):
@@ -51,7 +51,7 @@ def test_every_sample_is_gathered_once(rank, world, dispatch):
 
 
 @pytest.mark.parametrize("dispatch", [False, True])
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_every_object_is_gathered_once(rank, world, dispatch):
     accelerator = configured(dispatch_batches=dispatch)
     seen = []
@@ -62,7 +62,7 @@ def test_every_object_is_gathered_once(rank, world, dispatch):
     assert_no_loader_is_active(accelerator)
 
 
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_skip_first_batches(rank, world):
     accelerator = configured()
     rest = accelerator.skip_first_batches(accelerator.prepare(DataLoader(range(18), 2)), 1)
@@ -70,14 +70,14 @@ def test_skip_first_batches(rank, world):
     assert_no_loader_is_active(accelerator)
 
 
-@on_shared_ranks(3, backend=None)
+@on_shared_ranks(3, backend=None, by_ordinal=True)
 def test_a_dispatched_stream_is_gathered_once(rank, world):
     accelerator = configured()
     assert gathered(accelerator, accelerator.prepare(DataLoader(Stream(11), 2))) == list(range(11))
     assert_no_loader_is_active(accelerator)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_prefetching_runs_ahead_and_ends_with_the_loop(rank, world):
     accelerator, loaded = start(), []
     ahead = threading.Event()
@@ -96,14 +96,14 @@ def test_prefetching_runs_ahead_and_ends_with_the_loop(rank, world):
     assert threading.current_thread() not in loaded[2:] and len(loaded) < 20 and not prefetching()
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_a_prepared_loader_keeps_its_attributes(rank, world):
     loader = start().prepare(DataLoader(range(400), 2))
     assert loader.dataset == range(400) and len(loader) == 100
 
 
 @pytest.mark.parametrize("start_at", [0, 100], ids=["first batch", "while prefetching"])
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_an_error_in_loading_reaches_the_loop(rank, world, start_at):
     def broken(items):
         if items[0] < 4 or items[0] > 150:
@@ -115,7 +115,7 @@ def test_an_error_in_loading_reaches_the_loop(rank, world, start_at):
         list(accelerator.prepare(DataLoader(range(start_at, 200), 2, collate_fn=broken)))
 
 
-@on_ranks(backend=None)  # Its persistent worker outlives it.
+@on_ranks(backend=None, by_ordinal=True)  # Its persistent worker outlives it.
 def test_an_unfinished_loop_does_not_disturb_the_next(rank, world):
     accelerator = start()
     loader = accelerator.prepare(DataLoader(range(91), 4, num_workers=1, persistent_workers=True))
@@ -127,7 +127,7 @@ def test_an_unfinished_loop_does_not_disturb_the_next(rank, world):
 Row = collections.namedtuple("Row", "x y")
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_a_batch_keeps_its_container_types(rank, world):
     accelerator = configured(dispatch_batches=False)
 
@@ -156,7 +156,7 @@ def test_a_batch_keeps_its_container_types(rank, world):
             same(tensor, [2 * step + rank])
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_a_stream_that_each_rank_reads_keeps_its_padding(rank, world):
     accelerator = configured(dispatch_batches=False)
     # accelerate cannot tell the padding of a stream that each rank reads.
@@ -166,7 +166,7 @@ def test_a_stream_that_each_rank_reads_keeps_its_padding(rank, world):
     ]
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_a_stream_that_shuffles_late_stays_alike(rank, world):
     accelerator = configured(dispatch_batches=False)
 
@@ -186,7 +186,7 @@ def test_a_stream_that_shuffles_late_stays_alike(rank, world):
     assert sorted(seen) == list(range(60))
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_loading_draws_random_numbers_in_accelerates_order(rank, world):
     accelerator = configured(dispatch_batches=False)
     # accelerate reads one batch ahead, so batch n + 1 draws before step n does.
@@ -198,7 +198,7 @@ def test_loading_draws_random_numbers_in_accelerates_order(rank, world):
     assert pairs == list(zip([draws[0], *draws[1:22:2]], [*draws[2::2], draws[23]], strict=True))
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_shuffling_follows_the_users_generator(rank, world):
     def shuffled(seed, batch_size):
         generator = torch.Generator().manual_seed(seed)
@@ -213,7 +213,7 @@ def test_shuffling_follows_the_users_generator(rank, world):
         assert gathered(accelerator, loader) == torch.cat(list(plain)).tolist()
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_each_epoch_is_shuffled_anew(rank, world):
     accelerator = start()
     torch.manual_seed(rank)
@@ -222,7 +222,7 @@ def test_each_epoch_is_shuffled_anew(rank, world):
     assert sorted(first) == sorted(second) == list(range(12)) and first != second
 
 
-@on_ranks(backend=None)
+@on_ranks(backend=None, by_ordinal=True)
 def test_a_stateful_loader_resumes_after_the_batch_that_was_used(rank, world):
     sys.path.append(os.path.join(sys.prefix, "for-tests", "torchdata"))
     accelerator = configured(use_stateful_dataloader=True)

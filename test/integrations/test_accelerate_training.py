@@ -103,28 +103,28 @@ def train_beside_ddp(
     ("style", "prepare_optimizer"),
     [("closure", False), ("keyword", False), ("clip", True), ("closure", True), ("plain", True)],
 )
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_training_equals_ddp(rank, world, style, prepare_optimizer):
     train_beside_ddp(start(), style, prepare_optimizer)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_ranks_may_optimize_different_parameters(rank, world):
     train_beside_ddp(start(), "plain", False, share=slice(rank, 8, 2))
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_what_ddp_is_told_to_ignore_is_ignored(rank, world):
     train_beside_ddp(start(), "plain", True, ignore=["norm.bias", "norm.running_mean"])
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_broadcast_buffers_can_be_turned_off(rank, world):
     accelerator = start(kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)])
     train_beside_ddp(accelerator, "plain", True, broadcast_buffers=False)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_the_buffers_and_the_average_join_the_steps_one_program(rank, world):
     model, optimizer = train_beside_ddp(start(), "plain", True)
     for _ in range(3):
@@ -136,7 +136,7 @@ def test_the_buffers_and_the_average_join_the_steps_one_program(rank, world):
     assert (compiles(), executions()) == (before[0], before[1] + 1)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_one_rank_can_evaluate_alone(rank, world):
     model, optimizer = train_beside_ddp(start(), "plain", True)
     model.train()(inputs(rank).to("xla"), rank).square().mean().backward()
@@ -147,7 +147,7 @@ def test_one_rank_can_evaluate_alone(rank, world):
             assert model.eval()(inputs(0).to("xla"), 0).isfinite().all().item()
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_a_graph_outlives_a_step_that_updates_other_layers(rank, world):
     model, _ = train_beside_ddp(start(), "plain", True)
     hidden = model.train().norm(inputs(rank).to("xla"))
@@ -155,7 +155,7 @@ def test_a_graph_outlives_a_step_that_updates_other_layers(rank, world):
     hidden.sum().backward()
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_clipping_different_parameters_on_each_rank_is_refused(rank, world):
     accelerator = start()
     model, _ = train_beside_ddp(accelerator, "plain", True)
@@ -166,7 +166,7 @@ def test_clipping_different_parameters_on_each_rank_is_refused(rank, world):
         accelerator.clip_grad_norm_([p for p in model.parameters() if p.grad is not None], 1)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_prepare_keeps_the_parameter_objects(rank, world):
     accelerator = start()
     model, calls = Experts(0), []
@@ -184,7 +184,7 @@ def test_prepare_keeps_the_parameter_objects(rank, world):
 
 
 @pytest.mark.parametrize(("prepare_model", "norm_type"), [(True, 2), (False, math.inf)])
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, env={"MULTICPU_STRICT": 0})  # torch_xla's FSDP traces its rank.
 def test_training_with_fsdp_shards_equals_one_process(rank, world, prepare_model, norm_type):
     def network(seed):
         torch.manual_seed(0)
@@ -222,14 +222,14 @@ def sharded_over_one_rank():
     )
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_prepare_leaves_fsdp_shards_alone(rank, world):
     accelerator, layer = start(), sharded_over_one_rank()
     shard = next(layer.parameters()).detach().cpu()
     same(next(accelerator.prepare(layer).parameters()), shard)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_clipping_shards_of_a_subgroup_is_refused(rank, world):
     accelerator = start()
     layer = accelerator.prepare(sharded_over_one_rank())

@@ -147,7 +147,7 @@ def on_xla(function):
         assert "parallel_mode" not in own_output()
         return result
 
-    return run_ranks(main, backend=None)
+    return run_ranks(main, backend=None, by_ordinal=True)
 
 
 def close(actual, expected):
@@ -183,7 +183,7 @@ def patched_arguments(world, **options):
     return arguments(shared_dir() / "out", world, **options)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_main_process_first_holds_the_others_back(rank, world):
     settings = patched_arguments(world)
     with settings.main_process_first():
@@ -192,7 +192,7 @@ def test_main_process_first_holds_the_others_back(rank, world):
         (shared_dir() / "first").touch()
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_trainer_moves_tied_parameters_in_place(rank, world):
     settings = patched_arguments(world)
     model = classifier()
@@ -203,7 +203,7 @@ def test_trainer_moves_tied_parameters_in_place(rank, world):
     assert all(parameter.is_xla for parameter in before)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_saving_needs_only_one_rank(rank, world):
     settings = patched_arguments(world)
     trainer = Trainer(classifier(), settings)
@@ -214,13 +214,13 @@ def test_saving_needs_only_one_rank(rank, world):
     torch.testing.assert_close(saved, classifier().state_dict(), rtol=0, atol=0)
 
 
-@on_shared_ranks(backend=None)
+@on_shared_ranks(backend=None, by_ordinal=True)
 def test_the_users_own_rendezvous_still_works(rank, world):
     Trainer(classifier(), patched_arguments(world))
     assert xm.rendezvous("own", bytes([rank])) == [b"\0", b"\1"]
 
 
-@on_ranks(backend=None)
+@on_ranks(backend=None, by_ordinal=True)
 def test_main_process_first_has_a_deadline(rank, world):
     settings = patched_arguments(world, ddp_timeout=5)
     Trainer(classifier(), settings).accelerator.wait_for_everyone()
@@ -237,7 +237,7 @@ def test_an_unknown_trainer_is_refused():
         with pytest.raises(ImportError, match=r"supports transformers 5.27, .*evaluation_loop"):
             Trainer(classifier(), arguments(shared_dir(), world))
 
-    run_ranks(check, 1, backend=None)
+    run_ranks(check, 1, backend=None, by_ordinal=True)
 
 
 @pytest.mark.slow
@@ -255,7 +255,9 @@ def test_generation_example_equals_generate_on_the_cpu():
         tokens = model.generate(**batch, max_new_tokens=48, num_beams=1)
         return tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
-    assert [[result["de"] for result in results]] == run_ranks(translate, 1, backend=None)
+    assert [[result["de"] for result in results]] == run_ranks(
+        translate, 1, backend=None, by_ordinal=True
+    )
 
 
 if __name__ == "__main__":

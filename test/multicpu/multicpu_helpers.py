@@ -1,6 +1,7 @@
 """Ways to run code on PJRT_DEVICE=MULTICPU with no xlax group."""
 
 import functools
+import os
 import time
 
 from torch_xla._internal import pjrt
@@ -23,10 +24,10 @@ def replicas(world=2, **settings):
     def decorate(test):
         @functools.wraps(test)
         def replica(rank, world, **fixtures):
-            pjrt.initialize_multiprocess(rank, world)
+            pjrt.initialize_multiprocess(int(os.environ["LOCAL_RANK"]), world)
             test(rank, world, **fixtures)
 
-        return on_ranks(world, backend=None, **settings)(replica)
+        return on_ranks(world, backend=None, by_ordinal=True, **settings)(replica)
 
     return decorate
 

@@ -41,7 +41,7 @@ def test_stock_xm_collectives(rank, world):
     assert xm.mesh_reduce("ranks", rank, list) == [0, 1, 2, 3]
 
 
-@on_ranks(backend=None)
+@on_ranks(backend=None, by_ordinal=True)
 def test_stock_xla_backend(rank, world):
     dist.init_process_group("xla", init_method="xla://")
     total, sent = (torch.tensor([rank + 1.0], device="xla") for _ in range(2))
@@ -99,7 +99,7 @@ def test_large_reduce_scatters_are_right_every_time(rank, world):
     assert_reduce_scatters_were_replaced(rank)
 
 
-@on_ranks(env=DUMPS)
+@replicas(env=DUMPS)
 def test_a_reduce_scatter_of_columns(rank, world):
     columns = torch.arange(8.0).reshape(2, 4)
     largest = xm.reduce_scatter("max", (columns - 3 * rank).to("xla"), 1.0, 1, world)
@@ -107,7 +107,7 @@ def test_a_reduce_scatter_of_columns(rank, world):
     assert_reduce_scatters_were_replaced(rank)
 
 
-@on_ranks(env=DUMPS)
+@replicas(env=DUMPS)
 def test_collectives_of_several_tensors(rank, world):
     several = [torch.full((size,), rank + 2.0).to("xla") for size in (4, 6)]
     same(torch.cat(xm.reduce_scatter("sum", several, 1.0, 0, world, pin_layout=False)), [5] * 5)

@@ -41,5 +41,5 @@ def test_ranks_agree_exactly_when_their_splits_match(size, random, spoil):
         agreement.ballot(call, agreement.Terms(min(row), max(row)), rank, (row, due[rank]))
         for rank, row in enumerate(sent)
     ]
-    expected = None if spoil else (min(map(min, sent)), max(map(max, sent)), 0, 0)
+    expected = None if spoil else (min(map(min, sent)), max(map(max, sent)), 0, 0, 0)
     assert agreement.outcome(functools.reduce(agreement.merge, ballots)) == expected
