@@ -35,6 +35,14 @@ class CollectiveArgumentError(CollectiveError, ValueError):
     """This rank's arguments are wrong. Nothing was sent, and the group is still usable."""
 
 
+class WaitTimeoutError(CollectiveError):
+    """`Work.wait(timeout)` ran out. The call goes on, and can be waited for again."""
+
+
+class NestedCallError(CollectiveError):
+    """A call interrupted another on its thread. If this is caught there, the other goes on."""
+
+
 def ranks_by_text(rows: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
     """Each distinct text, with the ranks that have it."""
     found: dict[str, list[int]] = {}

@@ -39,6 +39,24 @@ std::string Activity::History() {
   return history;
 }
 
+bool Activity::StackIsWanted() {
+  std::lock_guard lock(mutex_);
+  return std::chrono::steady_clock::now() < wanted_until_;
+}
+
+void Activity::ShowStack(std::string stack) {
+  std::lock_guard lock(mutex_);
+  stack_ = std::move(stack);
+  fresh_until_ = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+}
+
+std::string Activity::Stack() {
+  std::lock_guard lock(mutex_);
+  auto now = std::chrono::steady_clock::now();
+  wanted_until_ = now + std::chrono::seconds(4);
+  return now < fresh_until_ ? stack_ : "";
+}
+
 Beacon::Beacon(int listener, std::string token)
     : listener_(listener), token_(std::move(token)), pid_(getpid()), thread_([this] { Serve(); }) {}
 
@@ -100,7 +118,7 @@ void Beacon::Answer(int connection) {
     }
     Activity& activity = Activity::Get();
     reply = token_ + '\0' + std::to_string(entered) + '\0' + std::to_string(activity.waiting) +
-            '\0' + activity.History() + '\0' + Verdict();
+            '\0' + activity.History() + '\0' + Verdict() + '\0' + activity.Stack();
   }
   send(connection, reply.data(), reply.size(), MSG_NOSIGNAL);
 }

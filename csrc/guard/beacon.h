@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <mutex>
 #include <string>
@@ -18,6 +19,12 @@ class Activity {
   // The last few calls, oldest first, one a line.
   std::string History();
 
+  // Only Python can read its stack. It does so while `StackIsWanted`, that is, for a while after a
+  // call of `Stack`, which gives nothing if Python has been stuck since.
+  bool StackIsWanted();
+  void ShowStack(std::string stack);
+  std::string Stack();
+
   // How many threads are waiting for other ranks.
   std::atomic<int> waiting{0};
 
@@ -26,6 +33,8 @@ class Activity {
   std::mutex mutex_;
   std::string calls_[kKept];
   size_t recorded_ = 0;
+  std::string stack_;
+  std::chrono::steady_clock::time_point wanted_until_, fresh_until_;
 };
 
 // Answers the other ranks of one group from its own thread, even while Python is stuck. So a rank
@@ -33,7 +42,7 @@ class Activity {
 //
 // A request is the group's token, a verdict (why the group failed) and a farewell (why the caller
 // is about to leave). The last two may be empty. A reply is the token, `entered`, `waiting`, the
-// history and the verdict. NUL separates fields.
+// history, the verdict and the stack. NUL separates fields.
 class Beacon {
  public:
   // Borrows a listening socket.

@@ -12,6 +12,8 @@ namespace guard {
 PYBIND11_MODULE(_native, m) {
   m.def("record", [](std::string call) { Activity::Get().Record(std::move(call)); });
   m.def("add_waiting", [](int change) { Activity::Get().waiting += change; });
+  m.def("stack_is_wanted", [] { return Activity::Get().StackIsWanted(); });
+  m.def("show_stack", [](std::string stack) { Activity::Get().ShowStack(std::move(stack)); });
 
   py::class_<Beacon>(m, "Beacon")
       .def(py::init<int, std::string>())
@@ -28,6 +30,7 @@ PYBIND11_MODULE(_native, m) {
       .def_readonly("entered", &Status::entered)
       .def_readonly("waiting", &Status::waiting)
       .def_readonly("history", &Status::history)
+      .def_readonly("stack", &Status::stack)
       .def_readonly("verdict", &Status::verdict);
 
   auto probe = [](const std::vector<Address>& beacons, const std::string& token,

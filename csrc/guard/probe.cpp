@@ -58,9 +58,13 @@ class Query {
     if (count > 0 && reply_.size() < 2 * kMaxMessageBytes) return;
     done = true;
     std::vector<std::string> fields = SplitFields(reply_);
-    if (fields.size() == 5 && fields[0] == token) {
-      status_ = {Status::State::kAlive, std::atoll(fields[1].c_str()), fields[2] != "0", fields[3],
-                 fields[4]};
+    if (fields.size() == 6 && fields[0] == token) {
+      status_ = {Status::State::kAlive,
+                 std::atoll(fields[1].c_str()),
+                 fields[2] != "0",
+                 fields[3],
+                 fields[4],
+                 fields[5]};
     } else if (!reply_.empty() && fields[0] != token) {
       status_.state = Status::State::kGone;  // Something else has its port now.
     }

@@ -17,6 +17,7 @@ struct Status {
   bool waiting = false;
   std::string history;
   std::string verdict;
+  std::string stack;
 };
 
 // Asks these beacons how they are, and hands them `verdict` and `farewell`. Each gets `seconds`

@@ -79,6 +79,18 @@ def xm_on_cpu_tensors(rank):
     return str(caught.value).splitlines()[0]
 
 
+def random_numbers(rank):
+    torch.manual_seed(1)
+    torch_xla.manual_seed(2)
+    return torch.rand(2).tolist()
+
+
+def ddp_gradient(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model(torch.tensor([rank + 1.0])).sum().backward()
+    return model.module.weight.grad.tolist()
+
+
 def compiled(rank):
     torch._dynamo.reset()
     return torch.compile(lambda x: x * 2, backend="eager")(torch.ones(2)).tolist()
@@ -107,6 +119,8 @@ PROBES = {
     r"_c10d_functional": functional_calls,
     r"aten\.|_xla_get_cpu_tensors|_xla_sync_multi|_xla_step_marker|xla_model:save": copies,
     r"_XLAC\._xla_(all|coll|reduce)_?": xm_on_cpu_tensors,
+    r"seed": random_numbers,
+    r"DistributedDataParallel": ddp_gradient,
     r"dynamo_bridge|_run_cached_graph": compiled,
     r"zero_redundancy_optimizer": zero_state,
     r"SPMDSavePlanner|use_spmd": spmd_calls,

@@ -1,5 +1,7 @@
 """The private names of torch_xla."""
 
+import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,8 +34,10 @@ run_exported: Callable[[bytes, _Tensors], list[torch.Tensor]] = _C._run_stablehl
 EVICTED = "Failed to get computation by hash"  # `run_compiled` says so if the cache dropped it.
 
 sync_live_tensors: Callable[[str, list[str], bool], None] = _C._xla_sync_live_tensors
+sync_tensors = _C._xla_sync_multi
 set_xm_token = _C._set_all_reduce_token  # The token that orders `xm` collectives.
 get_seed, set_seed = _C._xla_get_rng_seed, _C._xla_set_rng_seed
+rewind_seed = _C._get_base_seed_as_tensor  # It also sets the running seed to the base seed.
 is_eager, set_eager = _C._get_use_eager_mode, _C._set_use_eager_mode
 # False in a `full_graph` step.
 may_execute, allow_execution = _C._get_allow_execution, _C._set_allow_execution
@@ -52,6 +56,13 @@ reshard = _C._xla_annotate_custom_sharding
 def holds(tensor: Any) -> bool:
     """Whether it is an XLA tensor. torch's stubs lack the attribute."""
     return bool(tensor.is_xla)
+
+
+@functools.cache
+def functionalizes() -> bool:
+    """If not, launching a view's value cuts it off from its base."""
+    text = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0")
+    return not (text == "true" or (text.isdecimal() and int(text)))
 
 
 def start_replica(local_rank: int, local_world_size: int) -> None:
@@ -110,6 +121,10 @@ def is_fsdp_shard(parameter: torch.Tensor) -> bool:
 def input_sharding(device_loader: Any) -> Any:
     """What an MpDeviceLoader was given. Under SPMD, Trainer sets it after the loader is made."""
     return device_loader._parallel_loader_kwargs.get("input_sharding")
+
+
+def registered_devices() -> list[str]:
+    return list(plugins._plugin_registry)
 
 
 def plugin() -> Any:

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -13,6 +14,7 @@ import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.arguments import ArgumentError, Members
+from torch_xla_ext.backend.callers import Calling
 from torch_xla_ext.backend.ops import Row
 from torch_xla_ext.backend.work import Work, wait_and_finish
 from torch_xla_ext.bootstrap import handshake
@@ -100,6 +102,7 @@ class Engine:
         self._executor = SerialExecutor("xlax-async")
         self._unfinished: concurrent.futures.Future[Any] | None = None
         self._turn = threading.RLock()
+        self._pid = os.getpid()
         # Rank 0 may host the store, so it must not leave before all are through with it.
         self.guard.agree(Call("init_process_group", call_site(), repr(options)))
 
@@ -112,6 +115,10 @@ class Engine:
             gloo.disconnect(self.host.gloo)
             # Their threads must not wake up while the interpreter shuts down.
             concurrent.futures.wait(list(self.host.messages.unfinished), 0.2)
+
+    def calling(self, name: str) -> Calling:
+        """The context for a whole call of the user's, which may submit several ops."""
+        return Calling(name, self.members.ranks[self.members.rank], self._pid)
 
     def check(self, row: Row, *args: Any, **kwargs: Any) -> Op:
         """The op for a call of this row. If the arguments are wrong, it fails on all ranks."""
@@ -143,7 +150,7 @@ class Engine:
                 call = self.guard.begin(call, collective=not self._is_unchecked(op, fuse))
             if op.flush is Flush.GRAPH_AND_WAIT:
                 idle = FutureFlight(in_background(xla.wait_for_device))
-                wait_and_finish(self.guard, call, idle, op.timeout)
+                wait_and_finish(self.guard, call, idle, deadline=op.timeout)
             if self._goes_to_background(op):
                 return self._in_background(op, call)
             if not op.is_message and (backlog := self._executor.backlog()):
@@ -176,7 +183,7 @@ class Engine:
     def _may_fuse(self, op: Op, transfer: Transfer) -> bool:
         if op.is_recorded:
             return True
-        if not self.options.fuse:
+        if not (self.options.fuse and xla.functionalizes()):
             return False
         if scheduler.traces_alike():
             fuse = transfer.is_symmetric
@@ -278,13 +285,14 @@ class Engine:
         def run() -> None:
             wait_and_finish(self.guard, call, self._start(op, call, fuse=False))
 
-        def finish(call: Call, flight: Flight, timeout: float | None) -> None:
-            if timeout or scheduler.has_collectives():  # Only this thread can launch those.
-                self.guard.wait(call, flight.wait, timeout=timeout, notice_departures=False)
+        def finish(call: Call, flight: Flight, patience: float | None) -> None:
+            if patience or scheduler.has_collectives():  # Only this thread can launch those.
+                self.guard.wait(call, flight.wait, patience=patience, notice_departures=False)
             flight.finish()
 
         flight = FutureFlight(self._executor.submit(run))
-        self._unfinished = flight.background = flight.future
+        self._unfinished = flight.future
+        flight.on_end = lambda then: flight.future.add_done_callback(lambda _: then())
         return Work(op.result, call, flight, finish)
 
     @contextlib.contextmanager

@@ -1,9 +1,11 @@
 """Creates xlax groups, and ends them when they are destroyed or the process exits."""
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,10 +26,10 @@ from torch_xla_ext.schedule.scheduler import scheduler
 # How long a running collective gets to finish when the process exits on an exception.
 _GRACE_SECONDS = 2.0
 
-# The open engines. The first one of several ranks also has the process's stall monitor.
-_engines: dict[Engine, StallMonitor | None] = {}
-# Those of failed groups go on watching, since the device may still be stalled.
-_lingering: list[StallMonitor] = []
+_engines: list[Engine] = []  # The open ones.
+# That of the largest open group, and those of failed groups: the device may still be stalled.
+_monitors: list[StallMonitor] = []
+_lock = threading.RLock()  # For those two.
 # Why groups have failed since this process last had none open.
 _failures: list[Verdict] = []
 
@@ -45,26 +47,34 @@ def _leave(engine: Engine, *, finish: bool = True) -> None:
         engine.close(finish=finish)
 
 
+def _assign_monitor() -> None:
+    """Watch the device from the group that can ask the most ranks why it has stalled."""
+    with _lock:
+        groups = [engine for engine in _engines if engine.members.size > 1]
+        owner = max(groups, key=lambda engine: engine.members.size).guard if groups else None
+        for monitor in list(_monitors):
+            if monitor.guard is not owner and not monitor.guard.failed:
+                _monitors.remove(monitor)
+                monitor.stop()
+        if owner and all(monitor.guard is not owner for monitor in _monitors):
+            _monitors.append(StallMonitor(owner))
+            _monitors[-1].start()
+
+
 def _close(engine: Engine) -> None:
-    if engine not in _engines:
-        return
-    _leave(engine)
-    if monitor := _engines.pop(engine):
-        if engine.guard.failed:
-            _lingering.append(monitor)
-        else:
-            monitor.stop()
+    if engine in _engines:
+        _leave(engine)
+        _engines.remove(engine)
+        _assign_monitor()
 
 
 def _at_exit(pid: int) -> None:
     if os.getpid() != pid:
         return
     crashed = hasattr(sys, "last_value")
-    for engine, monitor in _engines.items():
+    for engine in _engines:
         _leave(engine, finish=not crashed)
-        if monitor:
-            _lingering.append(monitor)
-    for monitor in _lingering:
+    for monitor in _monitors:
         monitor.exiting()
     scheduler.completion.drain(_GRACE_SECONDS if crashed else None)
 
@@ -104,25 +114,27 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
     store = settings.store
     is_world = not dist.is_initialized() or len(ranks) == dist.get_world_size()
 
+    scheduler.has_groups = True
     if not _engines and xla.is_replica():
         scheduler.before_xm_collective()  # Nothing has kept track of them so far.
     router = world.router if world else None
 
     def connect(stream: str) -> Engine:
-        meeting = _meet(dist.PrefixStore(stream, store), rank, ranks, timeout)
+        client = store
+        if stream != "main":  # One thread's wait holds up all others on the same client.
+            with contextlib.suppress(RuntimeError):  # A store written in Python may lack this.
+                client = store.clone()
+        meeting = _meet(dist.PrefixStore(stream, client), rank, ranks, timeout)
         if stream == "main":
             if is_world:  # Starting it needs every process of the job.
                 rendezvous.start_runtime()
             if len(ranks) > 1:
                 rendezvous.require_one_device_per_process()
         engine = Engine(meeting, label, Members(rank, ranks), timeout, options, router)
-        _engines[engine] = None
+        _engines.append(engine)
         if stream == "main":
             lone_launch.probe(engine)
-        watch = len(ranks) > 1 and not any(_engines.values())
-        monitor = _engines[engine] = StallMonitor(engine.guard) if watch else None
-        if monitor:
-            monitor.start()
+        _assign_monitor()
         return engine
 
     group = ProcessGroupXlax(connect("main"), functools.partial(connect, "side"), _close)

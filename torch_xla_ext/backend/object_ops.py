@@ -14,13 +14,15 @@ _OTHER_THREAD = Route("the call comes from a background thread")
 
 def _run(group: ProcessGroupXlax, name: str, check: Callable[[], tuple[str, Move]]) -> list[Any]:
     """`check` gives what must be equal on all ranks, and how to move the objects."""
-    engine = group.engine_for_thread()
-    try:
-        detail, move = check()
-    except Exception as error:
-        engine.refuse(name, error)
-    route = None if engine is group.engine else _OTHER_THREAD
-    return ObjectTransport(engine, name, detail, route).run(move, engine.options.max_object_bytes)
+    with group.engine.calling(name):
+        engine = group.engine_for_thread()
+        try:
+            detail, move = check()
+        except Exception as error:
+            engine.refuse(name, error)
+        route = None if engine is group.engine else _OTHER_THREAD
+        transport = ObjectTransport(engine, name, detail, route)
+        return transport.run(move, engine.options.max_object_bytes)
 
 
 def _root(

@@ -69,7 +69,8 @@ class ProcessGroupXlax(dist.ProcessGroup):
             engine.guard.timeout = timeout.total_seconds()
 
     def run(self, row: ops.Row, *args: Any, **kwargs: Any) -> Work:
-        work = self.engine.submit(self.engine.check(row, *args, **kwargs))
+        with self.engine.calling(row.name):
+            work = self.engine.submit(self.engine.check(row, *args, **kwargs))
         if self._batch is not None:
             self._batch.append(work)
         return work
@@ -93,12 +94,12 @@ class ProcessGroupXlax(dist.ProcessGroup):
 
     def _barrier(self, async_op: bool, timeout: datetime.timedelta | None) -> Work:
         """Launch this rank's pending work, wait for its device, then meet on the host."""
-        engine = self.engine_for_thread()
-        owns_device = engine is self.engine and xla.runtime_started()
-        flush = Flush.GRAPH_AND_WAIT if owns_device else Flush.NOTHING
         seconds = timeout.total_seconds() if timeout and timeout.total_seconds() > 0 else None
-        call = Call("barrier", call_site())
-        return engine.submit(Op(call, flush=flush, result=[], async_op=async_op, timeout=seconds))
+        op = Op(Call("barrier", call_site()), result=[], async_op=async_op, timeout=seconds)
+        with self.engine.calling("barrier"):
+            engine = self.engine_for_thread()
+            owns_device = engine is self.engine and xla.runtime_started()
+            return engine.submit(op._replace(flush=Flush.GRAPH_AND_WAIT) if owns_device else op)
 
     # `_coalescing_manager(device=...)` brackets calls with these, and waits for them as one.
 

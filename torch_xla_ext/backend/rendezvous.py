@@ -14,6 +14,7 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.bootstrap import addresses, chips, stores
 from torch_xla_ext.hlo.lowering import ALL_REDUCE
 from torch_xla_ext.schedule import programs
+from torch_xla_ext.utils import settings
 
 _ADDRESS_BYTES = 256
 
@@ -26,6 +27,8 @@ def start_runtime() -> None:
     """Under torchrun, start this process's XLA runtime as one replica of the job, or for SPMD."""
     if (place := chips.local_place()) is None:
         return
+    if not xla.runtime_started():
+        settings.require_device(xr.device_type() or "", xla.registered_devices())
     if xr.is_spmd():
         xr.process_count()
     elif not xla.is_replica() and os.environ.get("WORLD_SIZE") != "1":
@@ -118,6 +121,7 @@ def rendezvous(
     if url not in ("env://", "xla://"):
         return next(dist.rendezvous(url, rank, size, timeout=timeout))
 
+    chips.local_place()  # A rank with bad settings says so before it waits for the others.
     has_own_rank = _has_own_rank()
     if has_own_rank and url == "xla://":
         launched = _setting("RANK", -1), _setting("WORLD_SIZE", -1)

@@ -2,6 +2,7 @@
 
 That covers fused, functional and `xm` collectives. A Python thread watches torch_xla's counts of
 launched and finished programs, and feeds the native watchdog, which acts if that thread cannot.
+It also keeps this rank's stack ready while peers are waiting for it.
 """
 
 import logging
@@ -10,6 +11,7 @@ import time
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.guard import _native
+from torch_xla_ext.guard.calls import main_stack
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.schedule import completion
@@ -29,7 +31,7 @@ class StallMonitor(threading.Thread):
     def __init__(self, guard: Guard) -> None:
         super().__init__(name="xlax-stall-monitor", daemon=True)
         peers = guard.peers
-        self._guard = guard
+        self.guard = guard
         self._watchdog = _native.Watchdog(
             peers.beacons, peers.ranks, peers.ranks[peers.rank], peers.token
         )
@@ -59,7 +61,7 @@ class StallMonitor(threading.Thread):
 
     def exiting(self) -> None:
         """The process has nothing left to save, and torch_xla's exit hook waits for the device."""
-        if self._guard.failed:
+        if self.guard.failed:
             completion.abort_collectives("the group has failed and the process is exiting")
             self._stopped.set()
             self.join()
@@ -73,7 +75,7 @@ class StallMonitor(threading.Thread):
         return arrives(in_background(xla.wait_for_device), 1.0)
 
     def _report(self) -> None:
-        guard = self._guard
+        guard = self.guard
         statuses = guard.census()
         cause, culprits = guard.peers.unreachable(statuses) or ("", [])
         me = guard.peers.ranks[guard.peers.rank]
@@ -94,9 +96,15 @@ class StallMonitor(threading.Thread):
         finally:
             self._show_waiting(False)
 
+    def _tick(self) -> bool:
+        """Wait a moment. True once the monitor is stopped."""
+        if _native.stack_is_wanted():  # Not always: a frame that is held keeps its tensors alive.
+            _native.show_stack(main_stack().encode(errors="replace").decode())
+        return self._stopped.wait(_TICK_SECONDS)
+
     def _watch(self) -> None:
         while not xla.runtime_started():
-            if self._stopped.wait(_TICK_SECONDS):
+            if self._tick():
                 return
         stalled, skew, last_finished, reported = 0.0, 0, 0, False
         while True:
@@ -107,7 +115,7 @@ class StallMonitor(threading.Thread):
             last_finished = finished
             self._show_waiting(stalled > 0)
 
-            limit = self._guard.timeout + _HEAD_START_SECONDS
+            limit = self.guard.timeout + _HEAD_START_SECONDS
             if stalled > limit and not reported:
                 self._watchdog.feed(60.0, True)
                 if self._device_drains():
@@ -115,11 +123,11 @@ class StallMonitor(threading.Thread):
                 else:
                     self._report()
                     reported = True
-            if self._guard.reported:
-                limit += max(self._guard.timeout, _SAVE_SECONDS)
+            if self.guard.reported:
+                limit += max(self.guard.timeout, _SAVE_SECONDS)
             self._watchdog.feed(limit + _GRACE_SECONDS - stalled, stalled > 0)
 
             start = time.monotonic()
-            if self._stopped.wait(_TICK_SECONDS):
+            if self._tick():
                 return
             stalled += min(time.monotonic() - start, 2 * _TICK_SECONDS)  # Not while suspended.

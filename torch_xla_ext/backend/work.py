@@ -1,6 +1,7 @@
 """The handle that a call returns, and the one place that waits for a transfer."""
 
 import datetime
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +10,18 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import autograd
+from torch_xla_ext.errors import WaitTimeoutError
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.transport.transfer import OVER, Flight
 
 
 def wait_and_finish(
-    guard: Guard, call: Call, flight: Flight, timeout: float | None = None
+    guard: Guard,
+    call: Call,
+    flight: Flight,
+    patience: float | None = None,
+    deadline: float | None = None,
 ) -> int | None:
     """If the flight fails or outlasts the deadline, so does the group, naming the rank at fault."""
     try:
@@ -25,7 +31,8 @@ def wait_and_finish(
                 flight.wait,
                 suspects=flight.peers,
                 notice_departures=not flight.notices_departures,
-                timeout=timeout,
+                timeout=deadline,
+                patience=patience,
             )
             return flight.finish()
     except BaseException as error:
@@ -42,8 +49,33 @@ class _AllOf(Flight):
         return all(work.is_completed() for work in self.works)
 
 
+class _Future(torch.futures.Future[Any]):
+    """Ctrl-C can interrupt its wait, and that of the futures that follow from it."""
+
+    def wait(self) -> Any:
+        if not self.done():
+            done = threading.Event()
+            self.add_done_callback(lambda _: done.set())
+            done.wait()
+        return super().wait()
+
+    def then(self, callback: Callable[[Any], Any]) -> "_Future":
+        follower = _Future()
+
+        def hand_on(done: torch.futures.Future[Any]) -> None:
+            try:
+                result = done.value()
+            except Exception as error:
+                follower.set_exception(error)
+            else:
+                follower.set_result(result)
+
+        super().then(callback).add_done_callback(hand_on)
+        return follower
+
+
 class Work(dist.Work):
-    """`finish(call, flight, timeout)` runs once, on the first thread that needs the outcome."""
+    """`finish(call, flight, timeout)` runs to its end once, on the first thread that needs it."""
 
     def __init__(self, result: Any, call: Any, flight: Flight, finish: Callable[..., Any]) -> None:
         super().__init__()
@@ -67,6 +99,8 @@ class Work(dist.Work):
             if self._flight is not OVER:
                 try:
                     self._source = self._finish(self.call, self._flight, timeout)
+                except WaitTimeoutError:
+                    raise
                 except Exception as error:
                     self._error = error
                 self._flight = OVER
@@ -108,9 +142,9 @@ class Work(dist.Work):
     def get_future(self) -> "torch.futures.Future[Any]":
         """On the device route this waits, so that callbacks trace on the caller's thread."""
         if self._future is None:
-            future: torch.futures.Future[Any] = torch.futures.Future()
+            future = _Future()
 
-            def resolve(_: object = None) -> None:
+            def resolve() -> None:
                 self._settle()
                 if self._error:
                     future.set_exception(self._error)
@@ -118,11 +152,12 @@ class Work(dist.Work):
                     future.set_result(self._result)
 
             # DDP's C++ takes an exception that Python set for a value, but not one that is raised.
-            self._future = (
-                future.then(lambda done: done.value()) if autograd.in_backward() else future
+            raising = functools.partial(
+                torch.futures.Future.then, future, lambda done: done.value()
             )
-            if background := self._flight.background:
-                background.add_done_callback(resolve)
+            self._future = raising() if autograd.in_backward() else future
+            if on_end := self._flight.on_end:
+                on_end(resolve)
             else:
                 resolve()
         return self._future

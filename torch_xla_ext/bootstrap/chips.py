@@ -1,13 +1,15 @@
 """Gives each of a launcher's processes its own chip.
 
 `xlax run` calls this as soon as torch_xla is imported, maybe by a module of ours that is still
-loading. So it needs nothing else of this package.
+loading. So it imports none of ours that needs torch_xla.
 """
 
 import os
 
 import torch_xla.runtime as xr
 from torch_xla.experimental import plugins
+
+from torch_xla_ext.utils import settings
 
 
 def require_count(processes: int, chips: int) -> None:
@@ -20,23 +22,12 @@ def require_count(processes: int, chips: int) -> None:
         )
 
 
-def _number(name: str, low: int, high: float) -> int:
-    text = os.environ[name]
-    if not (text.isdecimal() and low <= int(text) < high):
-        bound = f"from {low} to {high - 1}" if high < float("inf") else f"of at least {low}"
-        raise ValueError(
-            f"{name} must be a whole number {bound}, but is {text!r}. torchrun and `xlax run` set "
-            "it for each process."
-        )
-    return int(text)
-
-
 def local_place() -> tuple[int, int] | None:
     """This process's rank on its host and the number of processes there, if a launcher says."""
     if "LOCAL_RANK" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
         return None
-    size = _number("LOCAL_WORLD_SIZE", 1, float("inf"))
-    return _number("LOCAL_RANK", 0, size), size
+    size = settings.integer("LOCAL_WORLD_SIZE", 1)
+    return settings.integer("LOCAL_RANK", 0, size - 1), size
 
 
 def check_count(processes: int) -> None:

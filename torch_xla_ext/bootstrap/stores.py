@@ -7,6 +7,7 @@ import os
 import torch.distributed as dist
 
 from torch_xla_ext.bootstrap.addresses import LOOPBACK, listen
+from torch_xla_ext.utils import settings
 
 
 def serve_store(port: int, timeout: datetime.timedelta, *, one_host: bool) -> dist.TCPStore:
@@ -39,7 +40,7 @@ def master_store(rank: int, timeout: datetime.timedelta, *, one_host: bool) -> d
             f"The ranks cannot find each other without {' and '.join(missing)}; "
             "set both variables, or launch with torchrun."
         )
-    port = int(os.environ["MASTER_PORT"])
+    port = settings.integer("MASTER_PORT", 1, 65535)
     if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return serve_store(port, timeout, one_host=one_host)
     return dist.TCPStore(LOOPBACK if one_host else os.environ["MASTER_ADDR"], port, timeout=timeout)
@@ -48,6 +49,6 @@ def master_store(rank: int, timeout: datetime.timedelta, *, one_host: bool) -> d
 def launched_on_one_host(world_size: int) -> bool:
     """Whether the launcher's variables show that all ranks are on this host."""
     if "LOCAL_WORLD_SIZE" in os.environ:
-        return int(os.environ["LOCAL_WORLD_SIZE"]) >= world_size
+        return settings.integer("LOCAL_WORLD_SIZE", 1) >= world_size
     master = os.environ.get("MASTER_ADDR", "localhost")
     return world_size == 1 or master in ("localhost", "::1") or master.startswith("127.")

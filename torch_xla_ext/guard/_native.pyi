@@ -2,6 +2,8 @@ from collections.abc import Sequence
 
 def record(call: str) -> None: ...
 def add_waiting(change: int) -> None: ...
+def stack_is_wanted() -> bool: ...
+def show_stack(stack: str) -> None: ...
 
 class Beacon:
     verdict: str
@@ -16,6 +18,7 @@ class Status:
     entered: int
     waiting: bool
     history: str
+    stack: str
     verdict: str
 
 def probe(

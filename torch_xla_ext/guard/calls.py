@@ -2,6 +2,8 @@
 
 import os
 import sys
+import threading
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -29,14 +31,20 @@ def call_site() -> str:
     return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
 
 
+def main_stack(depth: int = 6) -> str:
+    """The innermost calls of the main thread, for another rank's error."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    calls = [(f.f_code, line) for f, line in traceback.walk_stack(frame)][:depth] if frame else []
+    return "\n".join(f"  {c.co_filename}:{line} in {c.co_name}" for c, line in reversed(calls))
+
+
 class Call(NamedTuple):
     name: str
     site: str
     detail: str = ""  # Must be equal on all ranks.
     own: str = ""  # Shown, but may differ.
-    number: int = (
-        0  # Its place among the group's collectives; 0 until it begins, and for a message.
-    )
+    # Its place among the group's collectives; 0 until it begins, and for a message.
+    number: int = 0
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(filter(None, [self.detail, self.own]))}) at {self.site}"

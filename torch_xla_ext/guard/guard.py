@@ -4,15 +4,17 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from torch_xla_ext.bootstrap import addresses, handshake
-from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.errors import CollectiveError, NestedCallError, WaitTimeoutError
 from torch_xla_ext.guard import _native, agreement
 from torch_xla_ext.guard.agreement import LATE, Splits, Terms
 from torch_xla_ext.guard.calls import Call
@@ -26,6 +28,7 @@ _PROBE_SECONDS = 1.0
 # A rank may finish a call and exit while its peers are still finishing the same call.
 _DEPARTURE_SECONDS = 2.0
 _LATEST_WARNING_SECONDS = 60.0
+_UNFINISHED = "all ranks made the call, but it did not finish"
 
 
 def _merge_records(left: bytes, right: bytes) -> bytes:
@@ -60,11 +63,11 @@ class Guard:
         self._beacon = _native.Beacon(self._listener.fileno(), token)
         with addresses.listen(address) as listener:
             mine = [address, listener.getsockname()[1], self._listener.getsockname()[1]]
+            mine.append(f"pid {os.getpid()} on host {socket.gethostname()}")
             cards = handshake.exchange(store, "guard", rank, len(ranks), mine)
             self.links = Links(rank, listener, [(c[0], c[1]) for c in cards], token, timeout)
-        self.peers = Peers(
-            rank, ranks, [(c[0], c[2]) for c in cards], token, self._beacon.farewells
-        )
+        beacons, processes = [(c[0], c[2]) for c in cards], [c[3] for c in cards]
+        self.peers = Peers(rank, ranks, beacons, processes, token, self._beacon.farewells)
 
     def close(self) -> None:
         self._closed = True
@@ -135,26 +138,33 @@ class Guard:
         suspects: Sequence[int] | None = None,
         notice_departures: bool = True,
         timeout: float | None = None,
+        patience: float | None = None,
     ) -> None:
         """Return once `ready(seconds)` is true. Else fail the group, naming the ranks at fault.
 
         `suspects` are the ranks that the call depends on. Without `notice_departures`, one that has
-        left is only blamed at the timeout.
+        left is only blamed at the timeout. `timeout` replaces the group's. So does `patience`, but
+        when that runs out only this wait fails.
         """
-        if ready(_SLICE_SECONDS):
+        timeout = patience or timeout or self.timeout
+        if ready(pause := min(_SLICE_SECONDS, timeout / 2)):
             return
-        timeout = timeout or self.timeout
         suspects = self.peers.others if suspects is None else suspects
         start = time.monotonic()
-        next_probe, warn_at = _PROBE_SECONDS, min(timeout / 3, _LATEST_WARNING_SECONDS)
+        next_probe, warn_at = (
+            _PROBE_SECONDS,
+            min((self.timeout if patience else timeout) / 3, _LATEST_WARNING_SECONDS),
+        )
         gone: list[int] = []
         gone_at = 0.0
         _native.add_waiting(1)
         try:
-            while not ready(_SLICE_SECONDS):
+            while not ready(pause):
                 self.check(call)
                 waited = time.monotonic() - start
-                if waited >= timeout:
+                if patience and waited >= patience - pause:
+                    self._give_up(call, suspects, patience)
+                elif waited >= timeout:
                     self._time_out(call, suspects, timeout, ready)
                 elif gone and waited >= gone_at + _DEPARTURE_SECONDS:
                     if verdict := self.peers.lost(self.census(), suspects):
@@ -166,7 +176,10 @@ class Guard:
                     self._warn(call, suspects, waited, timeout)
                 elif waited >= next_probe:
                     next_probe = waited + _PROBE_SECONDS
-                    statuses = self.peers.ask(self.peers.sample(suspects), _PROBE_SECONDS / 4)
+                    # A rank keeps its stack ready only once it is asked, so ask all near the end.
+                    near_end = timeout - waited < 3 * _PROBE_SECONDS
+                    asked = suspects if near_end else self.peers.sample(suspects)
+                    statuses = self.peers.ask(asked, _PROBE_SECONDS / 4)
                     self._adopt(statuses)
                     if not self.failed and held_up(statuses, call.number):
                         self._unblock()
@@ -186,6 +199,12 @@ class Guard:
                 *(call, waited, timeout, self._where(call), verdict.cause),
             )
 
+    def _give_up(self, call: Call, suspects: Sequence[int], seconds: float) -> NoReturn:
+        statuses = self.peers.ask(range(len(self.peers.ranks)), _PROBE_SECONDS / 4)
+        cause, culprits = self.peers.overdue(statuses, suspects, call.number) or (_UNFINISHED, [])
+        text = f"timed out after {seconds:g} s, and can be waited for again: {cause}"
+        raise WaitTimeoutError(str(self.error(call, Verdict(text, culprits))), culprits)
+
     def _time_out(
         self, call: Call, suspects: Sequence[int], timeout: float, ready: Callable[[float], bool]
     ) -> None:
@@ -193,7 +212,7 @@ class Guard:
         verdict = self.peers.overdue(statuses, suspects, call.number)
         if verdict is None and ready(_SLICE_SECONDS):  # The last rank came just now.
             return
-        cause, culprits = verdict or ("all ranks made the call, but it did not finish", [])
+        cause, culprits = verdict or (_UNFINISHED, [])
         cause = (
             f"timed out (the timeout is {timeout:g} s): {cause}\n{self.peers.last_calls(statuses)}"
         )
@@ -210,6 +229,9 @@ class Guard:
         """
         try:
             yield
+        except NestedCallError as error:
+            self._break_off(call, error)
+            raise
         except CollectiveError:
             raise
         except (OSError, RuntimeError) as error:
@@ -219,10 +241,13 @@ class Guard:
             except CollectiveError as failure:
                 raise failure from error
         except BaseException as error:
-            me = self.peers.ranks[self.peers.rank]
-            self.pronounce(Verdict(f"rank {me} broke off {call} with {error!r}", [me]))
-            self.reported = True
+            self._break_off(call, error)
             raise
+
+    def _break_off(self, call: Call, error: BaseException) -> None:
+        me = self.peers.ranks[self.peers.rank]
+        self.pronounce(Verdict(f"rank {me} broke off {call} with {error!r}", [me]))
+        self.reported = True
 
     def _find_cause(self, error: Exception, suspects: Sequence[int], local: bool) -> None:
         """A transport failed. A dying rank closes its sockets one by one, so look a few times."""

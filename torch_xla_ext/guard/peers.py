@@ -14,6 +14,7 @@ Statuses = Mapping[int, _native.Status]  # By rank in the group.
 ANSWER_SECONDS = 2.0
 # How many ranks a waiting rank asks at a time. In a larger group, news spreads by gossip.
 _SAMPLE = 16
+_LOCATED = 4  # For how many of the ranks at fault an error gives the host, pid and stack.
 _GONE = "exited, was killed or destroyed the group"
 _SILENT = "stopped answering (frozen, or cut off)"
 
@@ -45,10 +46,11 @@ class Peers:
         rank: int,
         ranks: Sequence[int],
         beacons: Sequence[tuple[str, int]],
+        processes: Sequence[str],
         token: str,
         farewells: Callable[[], list[str]],
     ) -> None:
-        self._farewells = farewells
+        self._processes, self._farewells = processes, farewells
         self.rank, self.ranks, self.beacons, self.token = rank, ranks, beacons, token
         self.others = [peer for peer in range(len(ranks)) if peer != rank]
         self._random = random.Random(rank)
@@ -73,12 +75,13 @@ class Peers:
 
     def lost(self, statuses: Statuses, suspects: Sequence[int]) -> Verdict | None:
         """A verdict on those suspects that are gone, if there are any."""
-        return self._blame({_GONE: [peer for peer in suspects if statuses[peer].gone]})
+        return self._blame(statuses, {_GONE: [peer for peer in suspects if statuses[peer].gone]})
 
     def unreachable(self, statuses: Statuses) -> Verdict | None:
         """A verdict on all ranks that are gone or frozen, if there are any."""
         gone = [peer for peer in self.others if statuses[peer].gone]
-        return self._blame({_GONE: gone, _SILENT: [p for p in self.others if statuses[p].silent]})
+        silent = [peer for peer in self.others if statuses[peer].silent]
+        return self._blame(statuses, {_GONE: gone, _SILENT: silent})
 
     def overdue(self, statuses: Statuses, suspects: Sequence[int], number: int) -> Verdict | None:
         """A verdict on the suspects that hold up call `number`, or a message if it is 0."""
@@ -90,14 +93,15 @@ class Peers:
         silent = [p for p in (self.others if waiting else suspects) if statuses[p].silent]
         missed = f"did not make {'this' if number else 'the matching'} call"
         return self._blame(
+            statuses,
             {
                 _GONE: [p for p in suspects if statuses[p].gone],
                 _SILENT: silent,
                 missed: late,
-            }
-        ) or self._blame({f"{missed}, waiting in another one or for its device": waiting})
+            },
+        ) or self._blame(statuses, {f"{missed}, waiting in another one or for its device": waiting})
 
-    def _blame(self, faults: Mapping[str, Sequence[int]]) -> Verdict | None:
+    def _blame(self, statuses: Statuses, faults: Mapping[str, Sequence[int]]) -> Verdict | None:
         excuses = {peer: Verdict(*why) for peer, *why in map(json.loads, self._farewells())}
         named: dict[str, list[int]] = {}
         culprits: set[int] = set()
@@ -110,7 +114,13 @@ class Peers:
         if not named:
             return None
         cause = "; ".join(f"{name_ranks(ranks)} {fault}" for fault, ranks in named.items())
-        return Verdict(cause, sorted(culprits))
+        blamed = sorted({peer for peers in faults.values() for peer in peers})[:_LOCATED]
+        places = [self._place(peer, statuses[peer].stack) for peer in blamed]
+        return Verdict("\n".join([cause, *places]), sorted(culprits))
+
+    def _place(self, peer: int, stack: str) -> str:
+        where = f", innermost call last:\n{stack}" if stack else ""
+        return f"Rank {self.ranks[peer]} is {self._processes[peer]}{where}"
 
     def last_calls(self, statuses: Statuses) -> str:
         rows = []

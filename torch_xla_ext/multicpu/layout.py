@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from torch_xla_ext.bootstrap import stores
+from torch_xla_ext.utils import settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +20,7 @@ class Layout:
 
 
 def _integer(name: str, default: int, minimum: int) -> int:
-    text = os.environ.get(name, str(default))
-    if not text.isdecimal() or int(text) < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, but is {text!r}.")
-    return int(text)
+    return settings.integer(name, minimum, default=default)
 
 
 def host_device_count(default: int) -> int:

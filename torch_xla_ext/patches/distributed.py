@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
-from torch_xla_ext._compat import autograd, c10d
+from torch_xla_ext._compat import autograd, c10d, xla
 from torch_xla_ext.backend import object_ops
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.patches.kernels import xla_kernel
@@ -96,6 +96,24 @@ def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> 
             mesh._init_process_groups(kwargs.get("backend_override") or ((None, None),) * mesh.ndim)
         found = (mesh.mesh == dist.get_rank()).nonzero()
         mesh._coordinate_on_dim = found[0].tolist() if len(found) else None
+
+
+@patch(
+    "torch.nn.parallel.distributed:DistributedDataParallel._ddp_init_helper",
+    When.FIRST_GROUP,
+    "Refuses XLA parameters without functionalization, where DDP would train to other weights",
+    "self parameters",
+    "process_group",
+)
+def _start_ddp(original: _Original, ddp: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    is_ours = isinstance(ddp.process_group, ProcessGroupXlax) and any(map(xla.holds, parameters))
+    if is_ours and not xla.functionalizes():
+        raise RuntimeError(
+            "DistributedDataParallel keeps gradients in views of its buckets, and with "
+            "XLA_DISABLE_FUNCTIONALIZATION set, each sync() cuts a view off from its base. Unset "
+            "the variable, or average the gradients yourself with dist.all_reduce."
+        )
+    return original(ddp, parameters, *args, **kwargs)
 
 
 @patch(

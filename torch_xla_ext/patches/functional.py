@@ -17,7 +17,8 @@ from torch_xla_ext.schedule.scheduler import scheduler
 
 
 def _submit(engine: Engine, row: ops.Row, output: torch.Tensor, *args: Any) -> torch.Tensor:
-    engine.submit(engine.check(row, output, *args)._replace(functional=True, async_op=False))
+    with engine.calling(row.name):
+        engine.submit(engine.check(row, output, *args)._replace(functional=True, async_op=False))
     return output
 
 

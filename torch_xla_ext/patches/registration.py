@@ -18,7 +18,7 @@ _plugin: Any = None  # torch's record of how to create an xlax group.
 
 def declare_group_patches() -> None:
     """These modules import torch_xla, so they load only once a group is wanted."""
-    from torch_xla_ext.patches import distributed, functional, reads, saving, spmd, xm  # noqa: F401
+    from torch_xla_ext.patches import distributed, functional, reads, saving, spmd, steps  # noqa: F401
 
 
 def create_group(settings: Any, options: Any) -> dist.ProcessGroup:

@@ -23,6 +23,7 @@ from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext.hlo.lowering import Groups
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.completion import Completion
+from torch_xla_ext.schedule.seeds import Seeds
 
 
 class Flush(enum.Enum):
@@ -43,6 +44,10 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.completion = Completion()
+        self.seeds = Seeds()
+        self.has_groups = False  # Whether an xlax group has been made, and with it the patches.
+        # Held while live tensors are launched. Another thread's write to one would then be lost.
+        self.launching = threading.RLock()
         # Whether `torch.compile` is recording a graph that it will replay.
         self.recording = False
         # Installs the hooks that call `before_read`. Only a process that fuses pays for them.
@@ -85,7 +90,7 @@ class Scheduler:
         """In it, all-reduces join the graph. If the ranks trace `alike`, other calls do too."""
         # What the ranks trace before and after such a region may differ, so it gets its own graph.
         own_graph = alike and not self.traces_alike()
-        if own_graph and xla.is_replica():
+        if own_graph and self.has_groups and xla.is_replica():
             self.flush()
         self._regions.append(alike)
         try:
@@ -158,18 +163,22 @@ class Scheduler:
     def flush(self, operands: Iterable[torch.Tensor] = ()) -> None:
         """Launch all pending work, without `sync()`'s step closures and new random seed.
 
-        Launching only the operands could run an `xm` collective twice.
+        Launching only the operands could run an `xm` collective twice. But without
+        functionalization that is all that is safe, and the transports do it.
         """
+        if not xla.functionalizes():
+            return
         for operand in operands:
             autograd.sync_view(operand)
         try:
             device = xla.default_device()
-            xla.sync_live_tensors(device, [], False)
+            with self.launching:
+                xla.sync_live_tensors(device, [], False)
             # Both would otherwise tie the next graph to this one. The token would run `xm`
             # collectives again, and the seed would make every step of a loop a new graph.
             xla.set_xm_token(device, None)
             self.forget_xm_collectives()
-            xla.set_seed(xla.get_seed(device), device)
+            self.seeds.cut(device)
         finally:  # Only now: the live token keeps a collective whose result this rank drops.
             self.forget_collectives()
 

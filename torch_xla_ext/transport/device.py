@@ -22,6 +22,7 @@ from torch_xla_ext.transport.transfer import (
 )
 
 _Run = Callable[[hlo.Program, Tensors], list[torch.Tensor]]
+_NARROW = torch.int8, torch.uint8, torch.int16
 
 
 @functools.cache
@@ -66,7 +67,12 @@ def _tagged(tensor: torch.Tensor, type: str, tag: int) -> torch.Tensor:
 
 def _as_type(tensor: torch.Tensor, type: str, run: _Run) -> torch.Tensor:
     """Some of torch_xla's operators leave a tensor in another type than its dtype says."""
-    if tensor.is_cpu or (held := xla.element_type(tensor)) == type:
+    if tensor.is_cpu:
+        return tensor
+    if run is programs.trace and tensor.dtype in _NARROW:
+        # Not even the graph may know: it says s8 for `int8 % 5`, which is then lowered to u8.
+        tensor = tensor.to(torch.int32).to(tensor.dtype)
+    if (held := xla.element_type(tensor)) == type:
         return tensor
     return run(hlo.Convert(hlo.Array(held, tuple(tensor.shape)), type), [tensor])[0]
 
@@ -94,7 +100,12 @@ class Device:
         assert lowering is not None
         run: _Run = programs.trace if plan.fused else programs.run
         type = _type_of(transfer.sources[0].dtype)
-        inputs = [_as_type(source, type, run) for source in transfer.sources]
+        sources = transfer.sources
+        if transfer.on_xla and not (plan.fused or xla.functionalizes()):
+            # Nothing was flushed. Launch copies, so that each view stays tied to its base.
+            sources = [source.detach().clone() for source in sources]
+            xla.sync_tensors(sources, [], False)
+        inputs = [_as_type(source, type, run) for source in sources]
         wanted = results = _shapes(transfer.targets)
         # Padding and reshaping have programs of their own, so that an isolated collective's program
         # is the same on all ranks.

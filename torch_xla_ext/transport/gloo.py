@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,11 +40,33 @@ def _without_greeting() -> Iterator[None]:
             real.write(re.sub(rb"\[Gloo\] Rank .*\n", b"", captured.read()))
 
 
+class _Quiet:
+    """Threads that connect at the same time share one swap of stdout."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._swap = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._swap.enter_context(_without_greeting())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._swap.close()
+
+
+_quiet = _Quiet()
+
+
 def connect(store: dist.Store, rank: int, size: int, address: str, seconds: float) -> Any:
     backend = c10d.bindings.ProcessGroupGloo
     devices = [backend.create_device(hostname=address, lazy_init=False)]
     timeout = datetime.timedelta(seconds=seconds)
-    with _without_greeting():
+    with _quiet:
         gloo = backend(
             store, rank, size, c10d.options(c10d.GlooOptions, _devices=devices, _timeout=timeout)
         )

@@ -70,8 +70,8 @@ class Flight:
     notices_departures = False
     # Whether XLA targets can be traced with at once, as the device fills them in by itself.
     on_device = False
-    # Set if it ends with nobody waiting, and may then be finished on any thread.
-    background: Future[Any] | None = None
+    # Set if it ends with nobody waiting, and may then be finished on any thread: takes a callback.
+    on_end: Callable[[Callable[[], None]], None] | None = None
 
     def wait(self, seconds: float) -> bool:
         """Whether it has ended, well or not, within this time."""

@@ -3,10 +3,11 @@
 concurrent.futures has no daemon threads, and would wait at exit for a call that no peer joins.
 """
 
+import collections
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any
 
@@ -33,6 +34,33 @@ def arrives(future: Future[Any], seconds: float | None) -> bool:
         future.exception(seconds)
         return True
     return False
+
+
+class Lanes:
+    """Runs the tasks of each key in order. A key has a thread only while it has tasks."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._lock = name, threading.Lock()
+        self._queues: dict[Hashable, collections.deque[tuple[Future[Any], Any]]] = {}
+
+    def submit(self, key: Hashable, task: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            if key not in self._queues:
+                threading.Thread(
+                    target=self._run, args=(key,), name=self._name, daemon=True
+                ).start()
+            self._queues.setdefault(key, collections.deque()).append((future, task))
+        return future
+
+    def _run(self, key: Hashable) -> None:
+        while True:
+            with self._lock:
+                if not self._queues[key]:
+                    del self._queues[key]
+                    return
+                item = self._queues[key].popleft()
+            _resolve(*item)
 
 
 class SerialExecutor:

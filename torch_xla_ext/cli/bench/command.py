@@ -16,7 +16,7 @@ from typing import Any
 
 from torch_xla_ext.cli import _device, _flags
 from torch_xla_ext.cli.bench import report
-from torch_xla_ext.utils import versions
+from torch_xla_ext.utils import settings, versions
 
 FORMAT_VERSION = 1
 _SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
@@ -69,8 +69,9 @@ def _matmul_target() -> dict[str, Any]:
 def main(args: argparse.Namespace) -> int:
     try:
         _device.prepare_environment()
+        settings.require_device(os.environ["PJRT_DEVICE"])
         args.out.mkdir(parents=True, exist_ok=True)
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, ValueError) as error:
         print(f"xlax bench: {error}", file=sys.stderr)
         return 2
     device = os.environ["PJRT_DEVICE"]

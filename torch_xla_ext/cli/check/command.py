@@ -14,7 +14,7 @@ from torch_xla_ext.cli.check import install
 from torch_xla_ext.cli.check.journal import Job
 from torch_xla_ext.cli.check.report import Report
 from torch_xla_ext.cli.check.supervisor import START_SECONDS, Result, Supervisor
-from torch_xla_ext.utils import versions
+from torch_xla_ext.utils import settings, versions
 
 _DEFAULT_RANKS = 4  # The fewest that form every kind of group.
 _MAX_SECONDS = 86400
@@ -67,6 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _environment(device: str, count: int | None) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in _LAUNCHER}
     env["PJRT_DEVICE"] = device
+    try:
+        settings.require_device(device)
+    except ValueError as error:
+        raise install.CannotCheck(str(error)) from None
     if device == "MULTICPU":
         versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
         env["CPU_NUM_DEVICES"] = str(count or env.get("CPU_NUM_DEVICES", _DEFAULT_RANKS))

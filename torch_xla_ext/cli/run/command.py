@@ -20,6 +20,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from torch_xla_ext.bootstrap import addresses, stores
 from torch_xla_ext.cli import _device, _flags
+from torch_xla_ext.utils import settings
 
 _TORCHRUN_PORT = 29500
 
@@ -81,17 +82,37 @@ def _fail(message: str) -> int:
     return 2
 
 
+def _wrong_number(args: argparse.Namespace) -> str | None:
+    hosts = re.fullmatch(r"([1-9]\d*)(?::([1-9]\d*))?", args.nnodes)
+    if not hosts or int(hosts[1]) > (most := int(hosts[2] or hosts[1])):
+        return (
+            "--nnodes must be a count of hosts, or MIN:MAX with the smaller count first, but is "
+            f"{args.nnodes!r}."
+        )
+    if args.max_restarts < 0:
+        return f"--max-restarts must be 0 or more, but is {args.max_restarts}."
+    if not args.monitor_interval > 0:
+        return f"--monitor-interval must be more than 0 seconds, but is {args.monitor_interval}."
+    if not 0 <= args.node_rank < most:
+        return f"--node-rank must be below --nnodes, from 0 to {most - 1}, but is {args.node_rank}."
+    return None
+
+
 def main(args: argparse.Namespace) -> int:
     if not (args.module or args.no_python or os.path.exists(args.training_script)):
         return _fail(f"there is no script {args.training_script!r}; to run a module, pass -m.")
     if args.run_path:  # Its workers are forked or spawned from this process, not started anew.
         return _fail("--run-path is not supported; leave it out.")
-    if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", args.nnodes):
-        return _fail(f"--nnodes must be a count of hosts or MIN:MAX, but is {args.nnodes!r}.")
+    if fault := _wrong_number(args):
+        return _fail(fault)
     try:
         _prepare_environment(int(args.nproc_per_node))
     except (ImportError, ValueError) as error:
         return _fail(str(error))
+    try:
+        settings.require_device(os.environ["PJRT_DEVICE"])
+    except ValueError as error:
+        print(f"xlax run: {error} Going on, in case the script registers it.", file=sys.stderr)
     try:
         store = _serve_on_loopback(args)
     except (OSError, OverflowError) as error:

@@ -1,4 +1,4 @@
-"""Tells the scheduler of torch_xla's own collectives, which must not share a program with ours."""
+"""Tells the scheduler what else happens in a step: `xm` collectives, seeding, and its end."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,25 @@ for _name in [
     patch(f"torch_xla:_XLAC._xla_{_name}", When.FIRST_GROUP, _WHY, how=rebind)(_collective)
 
 
-@patch("torch_xla:_XLAC._xla_step_marker", When.FIRST_GROUP, _WHY, how=rebind)
+_SEEDS = "Keeps random numbers the same wherever xlax cuts the graph"
+
+
+@patch("torch_xla:_XLAC._xla_step_marker", When.FIRST_GROUP, _SEEDS, how=rebind)
 def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with scheduler.launching:
+        scheduler.seeds.restore_base()
+        original(*args, **kwargs)
+        scheduler.seeds.note_new_base()
+        scheduler.forget_xm_collectives()
+
+
+@patch("torch_xla:_XLAC._xla_set_rng_seed", When.FIRST_GROUP, _SEEDS, how=rebind)
+def _set_seed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
-    scheduler.forget_xm_collectives()
+    scheduler.seeds.note_new_base()
+
+
+@patch("torch_xla:_XLAC._get_base_seed_as_tensor", When.FIRST_GROUP, _SEEDS, how=rebind)
+def _base_seed(original: Callable[..., Any], device: str) -> Any:
+    scheduler.seeds.restore_base()
+    return original(device)
