@@ -185,11 +185,11 @@ def test_a_collate_fn_that_sorts_loses_no_sample(rank, world):
 
 
 @on_shared_ranks()
-def test_equal_samples_need_a_collate_fn_that_keeps_the_order(rank, world):
+def test_equal_samples_are_not_taken_for_padding(rank, world):
     equal = [0, 0, 0, 0, 1, 1, 2]  # Rank 1 has two equal samples besides the copy.
     assert gathered(DataLoader(equal, 4, collate_fn=torch.tensor)) == equal
-    with pytest.raises(ValueError if rank else CollectiveError, match="keep the order"):
-        gathered(DataLoader(equal, 4, collate_fn=lambda items: torch.tensor(sorted(items))))
+    descending = DataLoader(equal, 4, collate_fn=lambda x: torch.tensor(sorted(x, reverse=True)))
+    assert gathered(descending) == [0, 0, 0, 0, 2, 1, 1]
 
 
 @on_shared_ranks()

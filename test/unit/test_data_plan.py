@@ -12,9 +12,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from torch_xla_ext.data import autodetect, digests, plan
+from torch_xla_ext.data import autodetect, digests, padding, plan
 
 pytestmark = pytest.mark.quick
 
@@ -90,9 +91,55 @@ def test_resizing_repeats_the_rows_of_every_column(rows, more):
 
     batch = make(range(rows))
     assert autodetect.count_rows(batch, 0) == rows
-    theirs = autodetect.Layout((rows + more,), 0).fitting(make(range(rows + more)))
-    resized = autodetect.Layout((rows,), 0).resize(batch, rows + more, theirs)
+    theirs = padding.outline(make(range(50, 50 + rows + more)))
+    resized = padding.pad(batch, rows, rows + more, theirs, 0)
     assert repr(resized) == repr(make([i % rows for i in range(rows + more)]))
+
+
+def stacked(samples, noise):
+    rows = pad_sequence(samples, batch_first=True)
+    return {"rows": rows, "noise": torch.tensor([noise.random() for _ in samples])}
+
+
+def unstack(batch):
+    return [row[row > 0] for row in batch["rows"]]
+
+
+def joined(samples, noise):
+    return torch.cat(samples), [len(sample) for sample in samples]
+
+
+FORMS = [
+    (stacked, unstack),
+    (lambda samples, _: pad_sequence(samples), lambda batch: unstack({"rows": batch.T})),
+    (lambda samples, _: pack_sequence(samples, False), unpack_sequence),
+    (lambda samples, _: types.SimpleNamespace(rows=samples), lambda batch: batch.rows),
+    (joined, lambda batch: batch[0].split(batch[1])),
+]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.integers(1, 5)), min_size=2, max_size=5),
+    st.integers(1, 3),
+    st.sampled_from(FORMS),
+    st.booleans(),
+    st.randoms(use_true_random=False),
+)
+def test_the_real_samples_come_first_whatever_collate_fn_does(items, more, form, shuffles, noise):
+    """Samples may be equal, and as long as either batch."""
+    join, split = form
+
+    def collate(items):
+        items = noise.sample(items, len(items)) if shuffles else items
+        return join([torch.full((length,), value) for value, length in items], noise)
+
+    wanted = plan.Share(len(items) + more, len(items))
+    padded = collate(plan.cycle(items, wanted.rows))
+    batch, share = padding.from_both(collate(items), padded, wanted)
+    found = [(int(row[0]), len(row)) for row in split(batch)]
+    assert (len(found), share.real) == (share.rows, len(items))
+    assert sorted(found[: share.real]) == sorted(items)
+    assert share == wanted or (join is joined and shuffles)
 
 
 def test_a_digest_follows_the_content_only():

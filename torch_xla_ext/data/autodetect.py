@@ -1,8 +1,8 @@
 """Everything that the loader guesses from the user's values. Prefer a plain rule to a new guess.
 
 - `is_sharded`: whether a loader already gives each rank its own part of the data.
-- `count_rows`, `Layout` and `ListReader`: which parts of a batch or result run over the samples.
-- `real_rows`: where the padding went, if collate_fn has sorted the samples.
+- `count_rows`: the size of a batch that was collated elsewhere.
+- `Layout` and `ResultReader`: which parts of a result run over the samples.
 """
 
 import copy
@@ -11,12 +11,12 @@ import functools
 import heapq
 import itertools
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence, unpack_sequence
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
@@ -29,10 +29,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from torch_xla_ext.data import columns, digests, plan, randomness, torch_loader
+from torch_xla_ext.data import columns, digests, randomness, torch_loader
 from torch_xla_ext.data.columns import Array
 from torch_xla_ext.data.host_group import HostGroup
-from torch_xla_ext.data.plan import Share
+from torch_xla_ext.data.torch_loader import length
 from torch_xla_ext.utils import trees
 
 T = TypeVar("T")
@@ -50,47 +50,21 @@ _SEED = 0
 _Fields = dict[str, tuple[bytes | None, ...] | None]
 
 
-def _parts(loader: Any) -> Iterator[Any]:
-    """The loader, and the samplers and data sets that it wraps."""
-    pending, seen = [loader], set()
-    while pending:
-        if (part := pending.pop()) is not None and id(part) not in seen:
-            seen.add(id(part))
-            yield part
-            fields = getattr(part, "__dict__", {})
-            names = "batch_sampler", "sampler", "dataset", "base_dataloader"
-            pending += [fields.get(name) for name in names]
-
-
-def _is_declared_sharded(loader: Any) -> bool:
-    """Whether some part of it knows a rank among several, as a DistributedSampler does."""
-    return any(
-        isinstance(getattr(part, rank, None), int)
-        and isinstance(size := getattr(part, count, None), int)
-        and size > 1
-        for part in _parts(loader)
+def declared_shards(loader: Any) -> int:
+    """The number of ranks among which some part of it knows its own, as a DistributedSampler."""
+    counts = [
+        size
+        for part in torch_loader.parts(loader)
         for rank, count in _RANK_AND_COUNT
-    )
-
-
-def length(value: Any) -> int | None:
-    try:
-        return len(value) if isinstance(value, Sized) else None
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _numbers(indices: Any) -> Any:
-    """An array if they are whole numbers, since that is hashed much faster than a list."""
-    try:
-        return np.asarray(indices).astype(np.int64, casting="same_kind")
-    except (TypeError, ValueError):
-        return list(indices)
+        if isinstance(getattr(part, rank, None), int)
+        and isinstance(size := getattr(part, count, None), int)
+    ]
+    return max(counts, default=1)
 
 
 def _as_set(indices: Any) -> Any:
     """Rank 0's sampler sets the order, so another order on the other ranks does no harm."""
-    found = _numbers(indices)
+    found = digests.indices(indices)
     if isinstance(found, np.ndarray):
         return np.sort(found, axis=None)
     return sorted(map(digests.digest, found))
@@ -107,7 +81,7 @@ def _is_in_memory(data: Any) -> bool:
 def _visible(data: Any) -> Any:
     """What can be seen of a data set without running its code."""
     if isinstance(data, Subset):
-        return [_numbers(data.indices), _visible(data.dataset)]
+        return [digests.indices(data.indices), _visible(data.dataset)]
     if isinstance(data, TensorDataset | ConcatDataset):
         inner = data.tensors if isinstance(data, TensorDataset) else data.datasets
         return [_visible(each) for each in inner]
@@ -147,15 +121,18 @@ def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> 
     randomness.seed_all(_SEED)
 
 
-def _digest_fields(samples: list[Any]) -> _Fields:
-    """A collate_fn. It leaves the generators as they were before these samples were loaded."""
+def _digest_fields(fetched: Any) -> dict[str, bytes]:
+    """A collate_fn for one sample. It leaves the generators as they were before that was loaded."""
     randomness.seed_all(_SEED)
-    rows = []
-    for sample in samples:
-        fields = trees.children(sample)
-        if not fields or len(fields) > _ITEMS:  # Such as a list of tokens.
-            fields = {None: sample}
-        rows.append({repr(key): digests.digest(part) for key, part in fields.items()})
+    # `__getitems__` may return columns instead of a list of samples.
+    sample = fetched[0] if isinstance(fetched, list) and len(fetched) == 1 else fetched
+    fields = trees.children(sample)
+    if not fields or len(fields) > _ITEMS:  # Such as a list of tokens.
+        fields = {None: sample}
+    return {repr(key): digests.digest(part) for key, part in fields.items()}
+
+
+def _by_field(rows: list[dict[str, bytes]]) -> _Fields:
     return {key: tuple(row.get(key) for row in rows) for key in set().union(*rows)}
 
 
@@ -166,15 +143,17 @@ def _samples(loader: DataLoader[Any]) -> _Fields:
     if isinstance(data, Mapping):
         keys = heapq.nsmallest(_SAMPLES, data, key=repr)
     # In a worker if there are any: a file that the data set opened here would be shared by all.
-    first, second = torch_loader.like(
+    trial = torch_loader.like(
         loader,
-        batch_sampler=[keys, keys],
+        batch_sampler=[[key] for key in keys * 2],
         collate_fn=_digest_fields,
         generator=torch.Generator(),
         num_workers=min(loader.num_workers, 1),
         persistent_workers=False,
         worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
     )
+    rows = list(trial)
+    first, second = _by_field(rows[: len(keys)]), _by_field(rows[len(keys) :])
     return {key: row if second.get(key) == row else None for key, row in first.items()}
 
 
@@ -225,7 +204,7 @@ def _differs(loader: Any, group: HostGroup) -> bool:
 
 def is_sharded(loader: Any, group: HostGroup) -> bool:
     """A collective. All ranks get the same answer."""
-    if any(group.exchange(_is_declared_sharded(loader))):
+    if any(group.exchange(declared_shards(loader) > 1)):
         return True
     if group.size > 1 and _differs(loader, group):
         warn_of_different_data()
@@ -236,9 +215,9 @@ def is_sharded(loader: Any, group: HostGroup) -> bool:
 def warn_of_different_data() -> None:
     warnings.warn(
         "The ranks hold different data, or hold it in different orders, so ShardedDeviceLoader "
-        "takes the loader as sharded and each rank reads all of its own. If it is sharded, give "
-        "the loader the attributes rank and world_size. If not, samples will be repeated: build "
-        "and shuffle the data from one seed on all ranks.",
+        "takes the loader as sharded and each rank reads all of its own. If it is sharded, pass "
+        "sharded=True. If not, samples will be repeated: build and shuffle the data from one seed "
+        "on all ranks.",
         stacklevel=2,
     )
 
@@ -246,17 +225,26 @@ def warn_of_different_data() -> None:
 def _warn_of_no_evidence(reason: str) -> None:
     warnings.warn(
         f"ShardedDeviceLoader cannot tell whether the loader is sharded already, since {reason}. "
-        "It splits the data, which loses samples if it is. Give a sharded loader the attributes "
-        "rank and world_size, and any other a DistributedSampler.",
+        "It splits the data, which loses samples if it is. Pass sharded=True or sharded=False.",
         stacklevel=2,
     )
 
 
 def count_rows(batch: Any, batchdim: int) -> int:
     """The size of a batch that was collated elsewhere."""
-    for leaf in trees.leaves(batch).values():
-        if isinstance(leaf, Array) and leaf.ndim:
-            return int(leaf.shape[batchdim if batchdim < leaf.ndim else 0])
+    is_object = trees.children(batch) is None and not isinstance(batch, Array | str | bytes)
+    if is_object and (size := length(batch)) is not None:
+        return size
+    # A list of objects holds samples, so its length counts, and not that of their tensors.
+    for parts in (trees.children, _fields):
+        for _, node in trees.walk(batch, parts):
+            if isinstance(node, PackedSequence):
+                return columns.count_sequences(node)
+            if isinstance(node, Array) and node.ndim:
+                return int(node.shape[batchdim if batchdim < node.ndim else 0])
+    if is_object:
+        lists = [x for x in trees.attributes(batch).values() if isinstance(x, list | tuple)]
+        return max(map(len, lists), default=1)
     if isinstance(batch, Mapping) and batch:
         return max(count_rows(part, batchdim) for part in batch.values())
     if isinstance(batch, tuple) and batch and all(isinstance(p, list | tuple) for p in batch):
@@ -264,23 +252,38 @@ def count_rows(batch: Any, batchdim: int) -> int:
     return len(batch) if isinstance(batch, list | tuple) else 1
 
 
+def _fields(node: Any) -> dict[Any, Any] | None:
+    return None if isinstance(node, list | tuple) else trees.contents(node)
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """A column has one of `lengths` entries. A list can be a column, or a container of columns."""
 
     lengths: tuple[int, ...]
-    batchdim: int
+    # The dimensions that can run over the samples of an array with several, the usual one first.
+    dims: tuple[int, ...]
     # By id, whether a list or tuple is a column, whatever it looks like.
     known: Mapping[int, bool] = dataclasses.field(default_factory=dict)
+    # By id, the axis of an array that has several `axes`.
+    chosen: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
-    def axis(self, array: Array) -> int | None:
-        """The dimension that runs over the samples, if there is one."""
-        dims = (dim for dim in (self.batchdim, 0) if dim < array.ndim)
-        return next((dim for dim in dims if array.shape[dim] in self.lengths), None)
+    def axes(self, array: Array) -> list[int]:
+        """The dimensions that could run over the samples."""
+        ndim = array.ndim
+        dims = {d % ndim: None for d in (self.dims if ndim > 1 else [0]) if -ndim <= d < ndim}
+        return [dim for dim in dims if array.shape[dim] in self.lengths]
+
+    def axis(self, column: Any) -> int:
+        if not isinstance(column, Array):
+            return 0
+        return self.chosen.get(id(column), self.axes(column)[0])
 
     def is_column(self, node: Any) -> bool:
         if isinstance(node, Array):
-            return self.axis(node) is not None
+            return bool(self.axes(node))
+        if isinstance(node, PackedSequence):
+            return columns.count_sequences(node) in self.lengths
         if id(node) in self.known:
             return self.known[id(node)]
         if not self._fits(node):
@@ -307,37 +310,10 @@ class Layout:
     def _holds_columns(self, node: Any) -> bool:
         return all(leaf is None or self.is_column(leaf) for leaf in self._inside(node))
 
-    def fitting(self, node: Any, path: trees.Path = ()) -> dict[trees.Path, Any]:
-        """By path, all arrays and lists that are as long as a column."""
-        fits = self.is_column(node) if isinstance(node, Array) else self._fits(node)
-        found = {path: node} if fits else {}
-        for key, part in (trees.children(node) or {}).items():
-            found |= self.fitting(part, (*path, key))
-        return found
 
-    def resize(self, batch: Any, rows: int, theirs: Container[trees.Path]) -> Any:
-        """The batch with its samples repeated until there are `rows`.
-
-        `theirs` are the paths that are `fitting` in a batch of that many rows. Only a column has
-        its batch's length in both.
-        """
-        picks = plan.cycle(range(self.lengths[0]), rows)
-        ids = {id(node) for path, node in self.fitting(batch).items() if path in theirs}
-
-        def change(leaf: Any, path: trees.Path) -> Any:
-            return self.select(leaf, picks) if id(leaf) in ids else leaf
-
-        return trees.rewrite(batch, change, lambda node: id(node) in ids)
-
-    def select(self, column: Any, picks: list[int]) -> Any:
-        if isinstance(column, Array):
-            return columns.select(column, self.axis(column) or 0, picks)
-        return type(column)(column[i] for i in picks)
-
-
-# The number of the call in its step, the path, the kind of the parts, and the length of a list of
-# columns or None for a list of samples.
-Sighting = tuple[int, str, str, int | None]
+# The call's number in its step and its line, the path, the kind of the parts, and how it was read:
+# the axis of an array, the length of a list of columns, or None for a list of samples.
+Sighting = tuple[tuple[int, str], str, str, int | None]
 
 
 def _kind(node: Any) -> str:
@@ -348,16 +324,37 @@ def _kind(node: Any) -> str:
     return " of ".join([type(node).__name__, *map(_kind, first)])
 
 
-class ListReader:
-    """Decides whether each list in one call's argument holds samples, or several columns.
+class ResultReader:
+    """Decides for one call's argument which lists hold samples, and each array's axis.
 
-    Two tensors of two rows each, in a step of two samples, can be either. The same call in another
-    step, or on another rank, often shows which. So the clear cases are added to `seen`.
+    Two tensors of two rows each, in a step of two samples, can be samples or columns. A square
+    array can have the samples along `batchdim` or along its rows. The same call in another step, or
+    on another rank, often shows which. So the clear cases are added to `seen`.
     """
 
-    def __init__(self, layout: Layout, call: int, seen: set[Sighting]) -> None:
-        self._layout, self._call, self._seen = layout, call, seen
+    def __init__(
+        self, layout: Layout, call: tuple[int, str], seen: set[Sighting], batch: Any
+    ) -> None:
+        self._layout, self._call, self._seen, self._batch = layout, call, seen, batch
         self.doubts = False
+
+    def _settle_axis(self, array: Array, name: str, axes: Sequence[int]) -> int:
+        seen = [dim for dim in axes if (self._call, name, _kind(array), dim) in self._seen]
+        if len(seen) == 1:
+            return seen[0]
+        batchdim = axes[0]
+        inputs = [x for _, x in trees.walk(self._batch, trees.contents) if isinstance(x, Array)]
+        if any(array is x for x in inputs):
+            return batchdim
+        doubt = (
+            f"gather cannot tell whether the samples of {name}, with the shape "
+            f"{list(array.shape)}, run along dimension {batchdim} (batchdim) or 0."
+        )
+        advice = f"Pass dim={batchdim} or dim=0."
+        if seen or all(x.shape[: batchdim + 1] != array.shape[: batchdim + 1] for x in inputs):
+            raise ValueError(f"{doubt} {advice}")
+        warnings.warn(f"{doubt} It takes {batchdim}, as in the batch. {advice}", stacklevel=2)
+        return batchdim
 
     def _settle(self, node: Any, name: str, as_samples: bool, as_columns: bool) -> bool:
         if as_samples != as_columns:
@@ -373,13 +370,22 @@ class ListReader:
         )
 
     def read(self, value: Any, *, settle: bool) -> Layout:
-        """Unless it is to `settle` the unclear lists, it only notes them in `doubts`."""
-        layout, known = self._layout, {}
+        """Unless it is to `settle` the unclear parts, it only notes them in `doubts`."""
+        layout, known, chosen = self._layout, {}, {}
 
         def visit(node: Any, path: tuple[Any, ...]) -> None:
-            if isinstance(node, list | tuple):
-                name = columns.name("x", path)
-                samples = (self._call, name, _kind(node), None)
+            name = columns.name("x", path)
+            if isinstance(node, Array):
+                if len(axes := layout.axes(node)) == 1:
+                    self._seen.add((self._call, name, _kind(node), axes[0]))
+                elif axes and settle:
+                    chosen[id(node)] = self._settle_axis(node, name, axes)
+                elif axes:
+                    self.doubts = True
+            elif isinstance(node, PackedSequence):
+                return
+            elif isinstance(node, list | tuple):
+                samples = ((self._call[0], ""), name, _kind(node), None)
                 group = (*samples[:3], len(node))
                 is_column = layout.is_column(node)
                 if not layout.is_unclear(node):
@@ -395,44 +401,4 @@ class ListReader:
                 visit(part, (*path, key))
 
         visit(value, ())
-        return dataclasses.replace(layout, known=known)
-
-
-def _columns(node: Any, rows: int, batchdim: int, in_object: bool = False) -> Iterator[list[Any]]:
-    """All that could have one entry for each sample, as lists."""
-    if isinstance(node, PackedSequence):
-        node = unpack_sequence(node)
-    if isinstance(node, Array):
-        for axis in (batchdim, *range(node.ndim)):
-            if axis < node.ndim and node.shape[axis] == rows:
-                yield [columns.select(node, axis, [row]) for row in range(rows)]
-                break
-        return
-    if isinstance(node, list | tuple) and len(node) == rows:
-        yield list(node)
-    parts = trees.children(node)
-    if parts is None and not in_object:
-        parts, in_object = digests.attributes(node), True
-    for part in (parts or {}).values():
-        yield from _columns(part, rows, batchdim, in_object)
-
-
-def real_rows(batch: Any, share: Share, batchdim: int) -> list[int]:
-    """The padding went into collate_fn last, as copies of the real samples, so look for copies."""
-    rows, real = share.rows, share.real
-    found = [[*map(digests.digest, column)] for column in _columns(batch, rows, batchdim)]
-    # A column with more values than there are samples was randomized, and shows nothing.
-    found = [column for column in found if len(set(column)) <= real]
-    most = max((len(set(column)) for column in found), default=0)
-    telling = [column for column in found if len(set(column)) == most]
-    if not telling or any(column[real:] == column[: rows - real] for column in telling):
-        return list(range(real))
-    keys = list(zip(*found, strict=True))
-    if len(set(keys)) != real:
-        raise ValueError(
-            f"gather expected the batch's {rows - real} padding rows at its end, but collate_fn "
-            f"has moved them, and the rows show {len(set(keys))} different samples, not {real}. "
-            "Make collate_fn keep the order (pack_padded_sequence takes enforce_sorted=False), "
-            "or return each sample's index in the batch too."
-        )
-    return sorted(map(keys.index, set(keys)))
+        return dataclasses.replace(layout, known=known, chosen=chosen)

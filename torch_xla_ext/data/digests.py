@@ -1,6 +1,5 @@
 """Hashes that are equal in all processes for equal data."""
 
-import contextlib
 import hashlib
 import numbers
 import os
@@ -23,17 +22,12 @@ def spread(length: int, most: int) -> range:
     return range(0, length, max(1, -(-length // most)))
 
 
-def attributes(value: Any) -> dict[str, Any]:
-    """What a plain object holds."""
-    if isinstance(value, type):
-        return {}
-    found = dict(getattr(value, "__dict__", {}))
-    for base in type(value).__mro__:
-        slots = vars(base).get("__slots__", ())
-        for name in [slots] if isinstance(slots, str) else slots:
-            with contextlib.suppress(AttributeError):
-                found[name] = getattr(value, name)
-    return found
+def indices(keys: Any) -> Any:
+    """An array if they are whole numbers, since that is hashed much faster than a list."""
+    try:
+        return np.asarray(keys).astype(np.int64, casting="same_kind")
+    except (TypeError, ValueError):
+        return list(keys)
 
 
 def _hash(*parts: bytes) -> bytes:
@@ -41,8 +35,12 @@ def _hash(*parts: bytes) -> bytes:
 
 
 def _elements(array: columns.Array, whole: bool) -> bytes:
-    if isinstance(array, torch.Tensor) and (array.layout != torch.strided or not array.is_cpu):
-        return repr(array.shape).encode()
+    if isinstance(array, torch.Tensor):
+        if array.is_nested:
+            return b"".join(_elements(row, whole) for row in array.unbind())
+        if array.layout != torch.strided or not array.is_cpu:
+            return repr(array.shape).encode()
+        array = array.dequantize() if array.is_quantized else array
     flat = array.reshape(-1)
     flat = flat if whole else flat[:: spread(len(flat), _ELEMENTS).step]
     if isinstance(flat, np.ndarray):
@@ -74,7 +72,9 @@ def _digest(value: Any, levels: int | None) -> bytes:
         return _hash(*sorted(_digest(key, inner) + _digest(part, inner) for key, part in entries))
     if fields := trees.children(value):
         return _digest(fields, levels)
-    if fields := attributes(value):  # They can lead to the whole data set, or back to the object.
+    if fields := trees.attributes(
+        value
+    ):  # They can lead to the whole data set, or back to the object.
         return _digest(fields, levels or _LEVELS)
     return _hash(re.sub("0x[0-9a-f]+", "", repr(value)).encode())
 

@@ -1,13 +1,16 @@
 """Undoes a DistributedSampler, which deals the samples to the ranks in turn and pads the last."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from torch_xla_ext.data import plan
 from torch_xla_ext.data.plan import Share
+
+T = TypeVar("T")
 
 # More rows than any batch has.
 _APART = 1 << 32
@@ -18,22 +21,16 @@ class Interleaving:
 
     def __init__(self, sampler: Any, batcher: Any) -> None:
         self._sampler, self._batcher = sampler, batcher
+        self.rank, self.replicas = sampler.rank, sampler.num_replicas
 
     def _share(self, rows: int, done: int) -> Share:
-        sampler = self._sampler
-        return plan.interleaved_share(
-            rows, done, sampler.rank, sampler.num_replicas, len(sampler.dataset)
-        )
+        total = len(self._sampler.dataset)
+        return plan.interleaved_share(rows, done, self.rank, self.replicas, total)
 
-    def _shares(self) -> Iterator[Share]:
+    def shares(self) -> Iterator[Share]:
         count, size = len(self._sampler), self._batcher.batch_size if self._batcher else 1
         for step in range(count if self._batcher is None else len(self._batcher)):
             yield self._share(min(size, count - step * size), step * size)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        """As a batch sampler, it pads with copies from the same batch, which survive a sort."""
-        for indices, share in zip(self._batcher, self._shares(), strict=True):
-            yield plan.cycle(indices[: share.real] or indices, share.rows)
 
     def warn(self, outcome: str) -> None:
         count = len(self._sampler)
@@ -45,13 +42,13 @@ class Interleaving:
                 stacklevel=2,
             )
 
-    def mark(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Share]]:
+    def place(self, batches: Iterable[tuple[T, Share]], skipped: int) -> Iterator[tuple[T, Share]]:
         """Each batch with its place. A subclass of DataLoader may not follow its sampler."""
-        shares, follows = self._shares(), True
-        for batch, found, *_ in batches:
+        shares, follows = itertools.islice(self.shares(), skipped, None), True
+        for batch, found in batches:
             share = next(shares, None)
             if share and self._batcher is None:
-                place = self._sampler.rank * _APART, 1
+                place = self.rank * _APART, 1
                 share = Share(found.rows, found.rows * share.real, place)
             follows = follows and share is not None and share.rows == found.rows
             yield batch, share if share and follows else found

@@ -48,14 +48,37 @@ def _group_beside(default: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return registration.create_group(settings, None)
 
 
-class HostGroup:
-    """Only the thread that iterates over the loader may use it."""
+def _require_xlax(group: Any) -> None:
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(
+            "ShardedDeviceLoader expected a group that this rank is in, got one that it is not in; "
+            "pass each rank its own data-parallel group."
+        )
+    if not isinstance(group, ProcessGroupXlax):
+        raise TypeError(
+            f"ShardedDeviceLoader expected an xlax process group, got {type(group).__name__}; pass "
+            'dist.new_group(ranks, backend="xlax"), or mesh.get_group(name) of a DeviceMesh.'
+        )
 
-    def __init__(self) -> None:
+
+class HostGroup:
+    """Only the thread that iterates over the loader may use it.
+
+    `rank` and roots count within the group. `ranks` has the global ranks, which errors name.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._given = None if group is dist.group.WORLD else group
+        if self._given is not None:
+            _require_xlax(self._given)
         self.rank, self.size = self.process_group.rank(), self.process_group.size()
+        self.ranks: Sequence[int] = self.process_group.engine.members.ranks
+        self.is_subgroup = self._given is not None and self.size < dist.get_world_size()
 
     @property
     def process_group(self) -> Any:
+        if self._given is not None:
+            return self._given
         default = dist.group.WORLD
         return default if isinstance(default, ProcessGroupXlax) else _group_beside(default)
 
@@ -86,10 +109,10 @@ class HostGroup:
             self.exchange((f"{type(error).__name__}: {error}", None))
             raise
         outcomes = self.exchange((None, note))
-        if failed := [rank for rank, (reason, _) in enumerate(outcomes) if reason]:
+        failed = {rank: why for rank, (why, _) in zip(self.ranks, outcomes, strict=True) if why}
+        if failed:
             raise CollectiveError(
-                f"ShardedDeviceLoader failed on {name_ranks(failed)}: {outcomes[failed[0]][0]}",
-                failed,
+                f"ShardedDeviceLoader failed on {name_ranks(failed)}: {failed[min(failed)]}", failed
             )
         return result, [note for _, note in outcomes]
 
@@ -97,11 +120,11 @@ class HostGroup:
         return self.report(lambda: (work(), None))[0]
 
     def require_equal(self, notes: Sequence[Any], what: str, advice: str) -> None:
-        ranks_by_note = ranks_by_text(enumerate(map(str, notes)))
+        ranks_by_note = ranks_by_text(zip(self.ranks, map(str, notes), strict=True))
         if len(ranks_by_note) > 1:
             usual = max(ranks_by_note.values(), key=len)
             lines = [f"  {name_ranks(ranks)}: {note}" for note, ranks in ranks_by_note.items()]
             raise CollectiveMismatchError(
                 "\n".join([f"The ranks disagree on {what}", *lines, advice]),
-                set(range(self.size)) - set(usual),
+                set(self.ranks) - set(usual),
             )

@@ -1,34 +1,28 @@
 """The public loader, and its loop over the steps of an epoch."""
 
-import functools
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch_xla
 import torch_xla.debug.profiler as xp
 import torch_xla.runtime as xr
 from torch.utils.data import Dataset
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-from torch_xla_ext.data import autodetect, sources, torch_loader
-from torch_xla_ext.data.autodetect import Layout, Sighting
+from torch_xla_ext.data import draws, position
+from torch_xla_ext.data.autodetect import Sighting
+from torch_xla_ext.data.choice import choose_source
 from torch_xla_ext.data.host_group import HostGroup
 from torch_xla_ext.data.placement import Placement, SpmdPlacement
-from torch_xla_ext.data.plan import Share
-from torch_xla_ext.data.prefetch import Pipeline
+from torch_xla_ext.data.position import Position
 from torch_xla_ext.data.results import Step
-from torch_xla_ext.data.sources import LocalBatch
-from torch_xla_ext.data.stream import Stream
-
-_NOTHING = Share(0, 0)
-
-
-class _Ready(NamedTuple):
-    local: LocalBatch
-    on_device: Any
-    form: str
+from torch_xla_ext.data.sources import Start
+from torch_xla_ext.data.steps import Steps
 
 
 def _require_loader(loader: Any) -> None:
@@ -50,14 +44,6 @@ def _at_least(minimum: int, **values: Any) -> None:
             raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
 
 
-def _choose_source(loader: Any, group: HostGroup, batchdim: int) -> sources.Source:
-    if autodetect.is_sharded(loader, group):
-        return sources.PreSharded(loader, group, batchdim)
-    if torch_loader.has_indices(loader):
-        return sources.Indexed(loader, group, batchdim)
-    return Stream(loader, group, batchdim)
-
-
 class ShardedDeviceLoader:
     """Gives each rank its own part of `loader`'s data, prefetched to `device`.
 
@@ -65,8 +51,13 @@ class ShardedDeviceLoader:
     divide, samples are repeated, and `gather` drops them again. `loader`'s batch size is that of
     one rank. Under SPMD a rank is a process, and the batch that it gets is the global one.
 
-    Creating it, each step and `gather` are collective: all ranks must do them, in the thread that
-    traces. The keyword arguments are those of `MpDeviceLoader`.
+    The data is split over `group`, by default all ranks. Ranks with the same place in different
+    groups, such as tensor-parallel peers, get the same batches. `sharded` says whether `loader`
+    gives each rank its own part already; by default the ranks compare their loaders to find out.
+    The other keyword arguments are those of `MpDeviceLoader`.
+
+    Creating it, each step and `gather` are collective: all ranks of the group must do them, in the
+    thread that traces.
     """
 
     def __init__(
@@ -74,6 +65,8 @@ class ShardedDeviceLoader:
         loader: Iterable[Any],
         device: torch.device | str,
         *,
+        group: dist.ProcessGroup | None = None,
+        sharded: bool | None = None,
         batchdim: int = 0,
         batches_per_execution: int = 1,
         loader_prefetch_size: int = 16,
@@ -90,6 +83,8 @@ class ShardedDeviceLoader:
             device_prefetch_size=device_prefetch_size,
             host_to_device_transfer_threads=host_to_device_transfer_threads,
         )
+        if sharded is not None and not isinstance(sharded, bool):
+            raise TypeError(f"sharded must be True, False or None, got {sharded!r}.")
         device = torch.device(device)
         if device.type != "xla":
             raise ValueError(
@@ -103,106 +98,116 @@ class ShardedDeviceLoader:
         self._batchdim, self._batches_per_execution = batchdim, batches_per_execution
         self._depths = loader_prefetch_size, device_prefetch_size
         self._threads = host_to_device_transfer_threads
-        self._group = HostGroup()
+        self._loader, self._group = loader, HostGroup(group)
         if xr.is_spmd():
-            self._placement: Placement = SpmdPlacement(device, self._group, input_sharding)
+            self._placement: Placement = SpmdPlacement(
+                device, self._group, batchdim, input_sharding
+            )
         else:
             self._placement = Placement(torch_xla.device() if device.index is None else device)
-        self._source = _choose_source(loader, self._group, batchdim)
-        self._may_reorder = torch_loader.may_reorder(loader)
-        self._run: Pipeline[_Ready] | None = None
+        self._source = choose_source(loader, self._group, batchdim, sharded)
+        self._steps: Steps | None = None
         self._finished = False
         self._step: Step | None = None
+        self._position, self._resuming = Position(self._group.size), False
 
     def __len__(self) -> int:
         """The number of steps in an epoch, which is the same on all ranks."""
         return len(self._source)
 
-    def gather(self, x: Any) -> Any:
+    def gather(self, x: Any, *, dim: int | None = None) -> Any:
         """All ranks' results for the current batch, in the loader's order, without the padding.
 
         `x` is a tensor, an array or a list with one entry for each sample of the batch, or dicts,
         tuples, lists and dataclasses of those. Every rank gets the result, in the same structure.
+        `dim` is the dimension of its tensors that runs over the samples: by default `batchdim`, or
+        0 where only that one has the batch's length.
         """
         if self._step is None:
             raise RuntimeError(
                 "gather needs a current batch, but the loader is not being iterated; "
                 "call it inside the loop, on each step's results."
             )
-        return self._step.collect(x)
+        return self._step.collect(x, dim)
 
-    def _prepare(self, local: LocalBatch) -> _Ready:
-        layout = Layout((local.share.rows,), self._batchdim)
-        with torch.no_grad():
-            on_device = self._placement.upload(local.batch, layout)
-        return _Ready(local, on_device, self._placement.form(local.batch, layout))
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batch that was given out last, whatever has been prefetched.
 
-    def _level(self, ready: _Ready | None, shares: list[Share]) -> _Ready:
-        """Ranks with their own data can differ. Make this one's batch as long as the longest."""
-        lengths = [share.rows for share in shares]
-        rows, mine = max(lengths), shares[self._group.rank]
-        batch = ready.local.batch if ready else None
-        if 0 in lengths:
-            lent = self._group.broadcast(batch, lengths.index(rows))
-            batch = batch if mine.rows else lent
-        if set(lengths) - {0, rows}:
-            layout, root = Layout((mine.rows,), self._batchdim), lengths.index(rows)
-            paths = set(layout.fitting(batch)) if self._group.rank == root else None
-            paths = self._group.exchange(paths)[root]
-            batch = layout.resize(batch, rows, paths) if 0 < mine.rows < rows else batch
-        if ready and mine.rows == rows:
-            return ready
-        return self._prepare(LocalBatch(batch, Share(rows, mine.real)))
+        This is no collective. The state is equal on all ranks, so one can save it for all.
+        """
+        return self._position.to_dict()
 
-    def _real_rows(self, local: LocalBatch) -> Callable[[], list[int]] | None:
-        """The search for them waits for a `gather`, since training has no use for it."""
-        if not (self._may_reorder and local.has_copies and 0 < local.share.real < local.share.rows):
-            return None
-        return functools.cache(
-            lambda: autodetect.real_rows(local.batch, local.share, self._batchdim)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position. All ranks must load the same one."""
+        at = Position.from_dict(state_dict, self._group.size)
+        if at.step:
+            position.restore_set_epochs(self._loader, at.set_epochs)
+        else:
+            draws.restore(draws.private_generators(self._loader), at.record(self._group.rank))
+        self._position, self._resuming, self._step = at, True, None
+
+    def _begin(self) -> tuple[Steps, Position]:
+        """Start an epoch, or the rest of one."""
+        group, at = self._group, self._position
+        if at.step and not self._resuming:  # The last pass was left early.
+            at = self._position = Position(group.size, at.epoch + 1)
+        group.require_equal(
+            group.exchange(str(at)),
+            "where the loader goes on",
+            "Call load_state_dict on every rank, with the state of one step.",
         )
+        # Peers in other groups cannot be asked for their seed, and need not have the same.
+        seed = at.epoch * group.size + group.rank if group.is_subgroup else None
+        random = draws.Draws(self._loader, seed, at.record(group.rank) if at.step else None)
+        set_epochs = position.save_set_epochs(self._loader)
+        epoch = self._source.start(Start(sum(self._depths), random, at.step, at.sharded))
 
-    def _next(self, run: Pipeline[_Ready], seen: set[Sighting]) -> tuple[Any, Step] | None:
-        """Settle the next step with the other ranks. None at the end of the epoch."""
+        def skip() -> tuple[None, Any]:
+            marks = epoch.discard(at.step) if epoch.skipped is None else epoch.skipped
+            return None, (position.follow(b"", marks), random.record, set_epochs)
 
-        def fetch() -> tuple[_Ready | None, Any]:
-            if (ready := run.next()) is None:
-                return None, None
-            return ready, (tuple(ready.local.share), ready.form, ready.local.checksum)
-
-        run.step()
-        ready, notes = self._group.report(fetch)
-        if not any(notes) or (self._source.drop_last and not all(notes)):
-            return None
-        shares = [Share(*note[0]) if note else _NOTHING for note in notes]
-        usual = next(filter(None, notes))
-        _, forms, checksums = zip(*(note or usual for note in notes), strict=True)
-        self._group.require_equal(
-            checksums,
-            "the items of the stream, which began alike",
-            "Splitting it would lose samples. Seed its private generators alike on all ranks. If "
-            "it shuffles with the global ones, set num_workers to 1 or more.",
+        trails, records, everyones_epochs = map(list, zip(*group.report(skip)[1], strict=True))
+        if at.step and position.checksum(trails) != at.checksum:
+            raise ValueError(
+                f"ShardedDeviceLoader cannot resume epoch {at.epoch}: its first {at.step} steps "
+                "now hold other samples than when the state was saved, so some would be lost and "
+                "others repeated. Build the loader as before, with the same data, batch size and "
+                "workers, and give set_epoch the same number. An order that comes from elsewhere "
+                "than its generators, or from persistent workers, cannot be repeated."
+            )
+        opened = dataclasses.replace(
+            at,
+            generators=json.dumps(records),
+            set_epochs=everyones_epochs[0],
+            sharded=epoch.sharded,
         )
-        self._group.require_equal(
-            forms,
-            "the form of the batch",
-            "Under SPMD they are parts of one batch; make collate_fn pad to a fixed length.",
+        steps = Steps(
+            epoch,
+            trails,
+            group,
+            self._placement,
+            batchdim=self._batchdim,
+            drop_last=self._source.drop_last,
+            depths=self._depths,
+            threads=self._threads,
         )
-        batch = self._placement.finish(self._level(ready, shares).on_device)
-        real_rows = self._real_rows(ready.local) if ready else None
-        return batch, Step(self._group, shares, self._batchdim, real_rows, seen)
+        steps.stopped = at.stopped
+        return steps, opened
+
+    def _end(self) -> None:
+        records = self._group.exchange(draws.save(draws.private_generators(self._loader)))
+        at = self._position
+        self._position = Position(at.ranks, at.epoch + 1, generators=json.dumps(records))
+        self._step, self._finished = None, True
 
     def __iter__(self) -> Iterator[Any]:
-        if self._run:
-            self._run.join()
-            if not self._finished:
-                self._source.abandon()
-        self._step, self._finished = None, False
-        epoch = self._source.start(sum(self._depths))
-        run = self._run = Pipeline(
-            epoch.batches, epoch.feed, self._prepare, self._depths, self._threads
-        )
-        del epoch  # The workers end when the run lets go of them.
+        if self._steps:
+            self._steps.pipeline.join()
+        if not self._finished:
+            self._source.abandon()
+        self._steps, self._step, self._finished = None, None, False
+        steps, opened = self._begin()
+        self._steps, self._resuming = steps, False
         seen: set[Sighting] = set()
         try:
             for count in itertools.count():
@@ -210,16 +215,28 @@ class ShardedDeviceLoader:
                     xp.set_tracer_marked_step(False)
                 elif count % self._batches_per_execution == 0:
                     torch_xla.sync()
-                if (found := self._next(run, seen)) is None:
+                if (found := steps.next()) is None:
                     break
-                batch, self._step = found
+                batch, shares = found
+                self._step = Step(self._group, batch, shares, self._batchdim, seen)
+                self._position = dataclasses.replace(
+                    opened,
+                    step=opened.step + steps.taken,
+                    checksum=position.checksum(steps.trails),
+                    stopped=steps.stopped,
+                )
                 yield batch
-                if self._run is not run:
+                if self._steps is not steps:
                     raise RuntimeError(
                         "This pass over the loader ended when another one began; "
                         "use a second ShardedDeviceLoader for a nested loop."
                     )
-            self._step, self._finished = None, True
+                if self._resuming:
+                    raise RuntimeError(
+                        "This pass over the loader ended with load_state_dict; "
+                        "leave the loop, and begin a new one."
+                    )
+            self._end()
             torch_xla.sync()
         finally:
-            run.stop()
+            steps.pipeline.stop()

@@ -15,6 +15,14 @@ class Share(NamedTuple):
     # If the ranks' rows interleave: the place of the first in the step, and their distance.
     interleave: tuple[int, int] | None = None
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the order of the rows matters: there is padding, and more than one sample."""
+        return 1 < self.real < self.rows
+
+
+NOTHING = Share(0, 0)
+
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
@@ -49,17 +57,12 @@ def interleaved_share(rows: int, done: int, rank: int, ranks: int, total: int) -
     return Share(rows, min(rows, real), (rank, ranks))
 
 
-def order(
-    shares: Sequence[Share], rows: int, moved: Sequence[Sequence[int] | None] = ()
-) -> list[int]:
-    """Where the real samples are, in order, among all ranks' `rows` rows laid end to end.
-
-    `moved` has the real rows of each rank on which they are not the first.
-    """
+def order(shares: Sequence[Share], rows: int) -> list[int]:
+    """Where the real samples are, in order, among all ranks' `rows` rows laid end to end."""
     found: dict[int, int] = {}
     interleaved = all(share.interleave for share in shares if share.real)
     for rank, share in enumerate(shares):
         first, stride = share.interleave if interleaved and share.interleave else (rank * rows, 1)
-        for count, row in enumerate((moved and moved[rank]) or range(share.real)):
-            found.setdefault(first + count * stride, rank * rows + row)
+        for row in range(share.real):
+            found.setdefault(first + row * stride, rank * rows + row)
     return [found[place] for place in sorted(found)]

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch_xla_ext.data import randomness
@@ -70,20 +70,20 @@ class Pipeline(Generic[T]):
     def __init__(
         self,
         items: Iterator[Any],
-        feed: Feed[Any] | None,
+        feeds: Sequence[Feed[Any]],
         prepare: Callable[[Any], T],
         depths: tuple[int, int],
         threads: int,
     ) -> None:
-        self._feed = feed
+        self._feeds = feeds
         self._pool = pool = concurrent.futures.ThreadPoolExecutor(threads, "xlax-upload")
         self._read = Prefetcher(randomness.in_turns(items), depths[0])
         self._prepared = Prefetcher((pool.submit(prepare, item) for item in self._read), depths[1])
 
     def step(self) -> None:
         """Call this before each `next`."""
-        if self._feed:
-            self._feed.step()
+        for feed in self._feeds:
+            feed.step()
 
     def next(self) -> T | None:
         future = next(self._prepared, None)
@@ -93,8 +93,8 @@ class Pipeline(Generic[T]):
         """This does not wait, as a data set may be stuck in a read."""
         self._prepared.stop()
         self._read.stop()
-        if self._feed:
-            self._feed.stop()
+        for feed in self._feeds:
+            feed.stop()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def join(self) -> None:

@@ -1,6 +1,7 @@
 """Runs a data set's code under global random generators that all ranks have seeded alike."""
 
 import contextlib
+import itertools
 import os
 import random
 import threading
@@ -84,6 +85,11 @@ def idle() -> Iterator[None]:
             _turns.begin_read()
 
 
+def undisturbed() -> contextlib.AbstractContextManager[None]:
+    """Within it, no loader's prefetch thread draws from the global generators."""
+    return _turns.loan()
+
+
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """The draw with which a DataLoader begins an epoch."""
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
@@ -110,6 +116,11 @@ def _comparable(state: tuple[Any, ...]) -> tuple[Any, ...]:
     return state[0].numpy().tobytes(), state[1], state[2][1].tobytes(), state[2][2:]
 
 
+def fingerprint() -> tuple[Any, ...]:
+    """It changes with each draw from a global generator."""
+    return _comparable(_save())
+
+
 class Generators:
     """A second state for the global generators of torch, Python and NumPy.
 
@@ -133,6 +144,15 @@ class Generators:
             finally:
                 self._state = _save()
                 _restore(outer)
+
+    def lent_to(self, items: Iterator[T]) -> Iterator[T]:
+        """The items, each made while these generators are in use."""
+        while True:
+            with self.in_use():
+                found = list(itertools.islice(items, 1))
+            if not found:
+                return
+            yield found[0]
 
     @property
     def were_drawn_from(self) -> bool:

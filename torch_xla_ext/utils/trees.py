@@ -4,12 +4,14 @@ torch's pytree does not fit: it takes a dataclass, a tokenizer's output or a use
 for a leaf, unless that class is registered for the whole process.
 """
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 Path = tuple[Any, ...]  # The keys that lead to a part.
 
@@ -23,6 +25,42 @@ def children(node: Any) -> dict[Any, Any] | None:
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return None
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What a plain object holds."""
+    if isinstance(value, type) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):
+        return {}
+    found = dict(getattr(value, "__dict__", {}))
+    for base in type(value).__mro__:
+        slots = vars(base).get("__slots__", ())
+        for name in {slots} if isinstance(slots, str) else slots:
+            if not name.startswith("__"):
+                with contextlib.suppress(AttributeError):
+                    found[name] = getattr(value, name)
+    return found
+
+
+def contents(node: Any) -> dict[Any, Any] | None:
+    """Like `children`, but it also looks into a user's own classes."""
+    if isinstance(node, torch.Tensor | PackedSequence) or callable(node):
+        return None
+    if isinstance(node, Mapping | list | tuple):
+        return children(node)
+    return attributes(node) or None
+
+
+def walk(
+    tree: Any,
+    children: Callable[[Any], dict[Any, Any] | None],
+    path: Path = (),
+    within: tuple[int, ...] = (),
+) -> Iterator[tuple[Path, Any]]:
+    """Every node with its path, each container before its parts."""
+    if id(tree) not in within:
+        yield path, tree
+        for key, part in (children(tree) or {}).items():
+            yield from walk(part, children, (*path, key), (*within, id(tree)))
 
 
 def _rebuild(node: Any, parts: dict[Any, Any]) -> Any:
@@ -71,9 +109,9 @@ def _parts_of_batch(node: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(node, set):
         return dict(enumerate(node))
-    if isinstance(node, Mapping | list | tuple) or not hasattr(node, "__dict__"):
+    if hasattr(node, "to") and not hasattr(node, "__dict__"):
         return children(node)
-    return vars(node)
+    return contents(node)
 
 
 def map_movable(batch: Any, change: Callable[[Any, Path], Any]) -> Any:
