@@ -1,5 +1,6 @@
 """Data sets and checks that the tests of ShardedDeviceLoader share."""
 
+import itertools
 import random
 import time
 
@@ -75,3 +76,9 @@ class Computed:
 
     def __getitem__(self, index):
         return self.function(index)
+
+
+def gathered(loader, results=torch.Tensor.cpu, steps=None):
+    """All ranks' results in one pass, or in its first `steps`."""
+    batches = itertools.islice(loader, steps)
+    return [each for batch in batches for each in loader.gather(results(batch)).tolist()]

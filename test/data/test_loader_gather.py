@@ -107,3 +107,47 @@ def test_gather_is_refused_after_the_loop(rank, world):
     (batch,) = loader
     with pytest.raises(RuntimeError, match="inside the loop"):
         loader.gather(batch)
+
+
+def time_major(count, length, batch_size):
+    data = [torch.full((length,), i) for i in range(count)]
+    plain = DataLoader(data, batch_size, collate_fn=lambda items: torch.stack(items, 1))
+    return ShardedDeviceLoader(plain, "xla", batchdim=1)
+
+
+@pytest.mark.parametrize("count", [12, 11, 10])
+@on_shared_ranks()
+def test_a_result_keeps_its_axis_in_a_short_step(rank, world, count):
+    loader, width = time_major(count, 5, 4), (count - 7) // 2
+    for ids, batch in zip(torch.arange(count).split(8), loader, strict=True):
+        scores = batch[0].cpu()[:, None] + 100 * torch.arange(width)
+        found = loader.gather({"rows": scores, "array": scores.numpy(), "columns": scores.T})
+        expected = ids[:, None] + 100 * torch.arange(width)
+        assert found["rows"].tolist() == found["array"].tolist() == expected.tolist()
+        same(found["columns"], expected.T)
+
+
+@on_shared_ranks()
+def test_a_square_result_needs_dim(rank, world):
+    loader, expected = time_major(4, 5, 2), torch.tensor([[i, -i] for i in range(4)])
+    for batch in loader:
+        scores = torch.stack([batch[0], -batch[0]], 1).cpu()
+        with pytest.raises(ValueError, match=r"x, with the shape \[2, 2\].* Pass dim=1 or dim=0"):
+            loader.gather(scores)
+        same(loader.gather(scores, dim=0), expected)
+        columns, ids = loader.gather((scores.T, batch[0].cpu()), dim=-1)
+        same(columns, expected.T)
+        same(ids, range(4))
+        with pytest.raises(ValueError, match=r"has the shape \[5, 2\]"):
+            loader.gather(batch, dim=0)
+        with pytest.raises(TypeError, match="whole number as dim"):
+            loader.gather(batch, dim="rows")
+
+
+@on_shared_ranks()
+def test_the_result_of_a_square_batch_follows_batchdim(rank, world):
+    loader = time_major(4, 2, 2)
+    for batch in loader:
+        same(loader.gather(batch), [[0, 1, 2, 3]] * 2)
+        with pytest.warns(UserWarning, match="It takes 1, as in the batch"):
+            same(loader.gather(batch.cpu() + 1), [[1, 2, 3, 4]] * 2)
