@@ -14,7 +14,7 @@ from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 from harness import on_shared_ranks
 from loader_helpers import Computed, Numbers, everyones, gathered, seed
 
-pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @functools.cache

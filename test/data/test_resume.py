@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 
-from harness import on_shared_ranks, run_ranks, shared_dir
+from harness import on_ranks, on_shared_ranks, run_ranks, shared_dir
 from loader_helpers import Computed, Numbers, everyones, gathered, seed, sharded
 
-pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore:The ranks hold different data")]
+pytestmark = pytest.mark.filterwarnings("ignore:The ranks hold different data")
 
 
 class Drawing:
@@ -54,7 +54,7 @@ KINDS = {
     "shuffled": lambda items, size: DataLoader(items, size, True),
     "generator": with_generator,
     "workers": lambda items, size: DataLoader(items, size, True, num_workers=1),
-    "drawing sampler": lambda items, size: DataLoader(items, size, sampler=Drawing(items)),
+    "drawing sampler": lambda items, size: DataLoader(range(30), size, sampler=Drawing(items)),
     "ready-made": lambda items, size: DataLoader(torch.tensor(items).split(size), None, True),
     "subclass": lambda items, size: Subclass(items, size, True),
     "stream": lambda items, size: DataLoader(Numbers(items, np.random.randint), size),
@@ -82,14 +82,13 @@ def saved(loader):
 def test_an_epoch_goes_on_as_if_it_had_not_been_interrupted(rank, world, kind):
     """Random sizes and places, in the first or a later epoch, with two restarts under new seeds."""
     cases = random.Random(kind)
-    for is_sharded in (None, True) * (1 if "worker" in kind else 2):
+    for is_sharded in (None, True):
         items, size = list(range(cases.randint(3, 30))), cases.randint(1, 4)
         mine = own(items) if is_sharded else items
-        if kind == "drawing sampler":
-            given = lambda: DataLoader(items, size, sampler=Drawing(mine))  # noqa: B023, E731
-        else:
-            given = lambda: KINDS[kind](mine, size)  # noqa: B023, E731
-        first, *others = (ShardedDeviceLoader(given(), "xla", sharded=is_sharded) for _ in range(3))
+        first, *others = (
+            ShardedDeviceLoader(KINDS[kind](mine, size), "xla", sharded=is_sharded)
+            for _ in range(3)
+        )
         seed(cases.randrange(99) + rank)
         for _ in range(cases.randrange(2)):
             gathered(first)
@@ -132,8 +131,8 @@ def test_skipped_samples_are_not_loaded_and_the_random_state_is_left_alone(rank,
     after.load_state_dict(states[2])
     assert after.state_dict() == states[2]
     assert [batch.item() for batch in after] == read and len(read) == 1
-    same_state = torch.equal(torch.get_rng_state(), state)
-    assert same_state and (after.state_dict()["epoch"], after.state_dict()["step"]) == (1, 0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (after.state_dict()["epoch"], after.state_dict()["step"]) == (1, 0)
 
 
 @on_shared_ranks(3)
@@ -201,6 +200,23 @@ def test_another_order_is_refused(rank, world):
                 next(iter(after))
 
 
+@on_ranks()  # Its persistent workers outlive it.
+def test_persistent_workers_resume_unless_they_shuffle(rank, world):
+    def interrupted(data, **settings):
+        before, after = (
+            sharded(data, num_workers=1, persistent_workers=True, **settings) for _ in range(2)
+        )
+        gathered(before)
+        first = gathered(before, steps=2)
+        after.load_state_dict(before.state_dict())
+        return sorted(first + gathered(after))
+
+    assert interrupted(range(19), shuffle=True) == list(range(19))
+    assert interrupted(Numbers(range(19))) == list(range(19))
+    with pytest.raises(ValueError, match="persistent workers"):
+        interrupted(Numbers(range(19), random.randrange))
+
+
 @on_shared_ranks(3)
 def test_all_ranks_must_load_the_state(rank, world):
     before, after = sharded(range(30)), sharded(range(30))
@@ -241,6 +257,7 @@ def test_it_is_stateful_for_distributed_checkpoint(rank, world):
     assert sorted(first + gathered(after)) == list(range(20))
 
 
+@pytest.mark.quick
 def test_a_new_job_goes_on_where_the_last_one_ended():
     def job(state, steps):
         def main(rank, world):

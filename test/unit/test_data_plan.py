@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import datetime
+import json
+import random
 import types
 import uuid
 from pathlib import Path
@@ -13,9 +15,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from torch_xla_ext.data import autodetect, digests, padding, plan
+from torch_xla_ext.data import autodetect, digests, draws, padding, plan, randomness
 
 pytestmark = pytest.mark.quick
 
@@ -140,6 +142,27 @@ def test_the_real_samples_come_first_whatever_collate_fn_does(items, more, form,
     assert (len(found), share.real) == (share.rows, len(items))
     assert sorted(found[: share.real]) == sorted(items)
     assert share == wanted or (join is joined and shuffles)
+
+
+@given(st.integers(0, 99), st.integers(0, 99), st.integers(0, 9), st.none() | st.integers(0, 9))
+def test_a_record_repeats_an_epoch_s_draws(first_seed, second_seed, earlier_epochs, common_seed):
+    def epoch(loader, record):
+        state = draws.Draws(loader, common_seed, record)
+        with state.opening():
+            found = [torch.cat(list(loader)).tolist(), random.random(), np.random.normal()]
+        with state.later().in_use():
+            return [*found, random.random()], json.loads(json.dumps(state.record))
+
+    def job(seed):
+        randomness.seed_all(seed)
+        return DataLoader(range(9), 2, True, generator=torch.Generator().manual_seed(seed))
+
+    with randomness.Generators(0).in_use():
+        loader = job(first_seed)
+        expected, record = [epoch(loader, None) for _ in range(earlier_epochs + 1)][-1]
+        loader, before = job(second_seed), randomness.fingerprint()
+        assert epoch(loader, record) == (expected, record)
+        assert randomness.fingerprint() == before
 
 
 def test_a_digest_follows_the_content_only():
