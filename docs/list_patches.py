@@ -1,5 +1,7 @@
 """Print docs/patches.md from the list of patches. `make docs` runs this."""
 
+import importlib
+import importlib.util
 import os
 
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
@@ -26,12 +28,16 @@ not. The forms were checked against {versions}."""
 
 def main():
     registration.declare_group_patches()
+    if importlib.util.find_spec("torch_xla_ext.lightning"):
+        importlib.import_module("torch_xla_ext.lightning")
     print(INTRODUCTION.format(versions=", ".join(map(" ".join, SUPPORTED.items()))))
     for when in When:
         targets_by_reason = {}
         for patch in sorted(PATCHES, key=lambda patch: patch.target):
             if patch.when is when:
                 targets_by_reason.setdefault(patch.why, []).append(patch.target.replace(":", "."))
+        if not targets_by_reason:
+            continue
         print(f"\n## {when.value}\n\n| Target | What the patch does, and why |\n|---|---|")
         for why, targets in targets_by_reason.items():
             names = [f"`{target.removesuffix('.default')}`" for target in targets]

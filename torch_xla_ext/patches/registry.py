@@ -21,6 +21,7 @@ SUPPORTED = {
     "torch_xla": "2.9",
     "accelerate": "1.10 to 1.16",
     "transformers": "5.27",
+    "lightning": "2.6",
 }
 
 
@@ -31,6 +32,7 @@ class When(enum.Enum):
     ACCELERATE = "On `import torch_xla_ext.accelerate`"
     FIRST_MODEL = "When accelerate first prepares a model on several ranks"
     TRAINER = "When a `Trainer` is first made"
+    LIGHTNING = "On `import torch_xla_ext.lightning`"
 
 
 def _trampoline(*args: Any, _replacement: Callable[..., Any], **kwargs: Any) -> Any:
