@@ -385,3 +385,16 @@ def test_every_kind_of_group():
 def test_ranks_with_separate_runtimes_use_the_host(rank, world):
     for name in catalog.CALLS:
         catalog.verify(name, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("in_region", [False, True])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16])
+@on_shared_ranks(2)
+def test_a_value_whose_traced_type_is_not_its_dtype(rank, world, dtype, in_region):
+    x, everyone = torch.tensor([3, 2, 7], dtype=dtype).to("xla"), torch.zeros(6, dtype=dtype)
+    everyone = everyone.to("xla")
+    with fused() if in_region else contextlib.nullcontext():
+        dist.all_reduce(total := x % 5)
+        dist.all_gather_into_tensor(everyone, x % 4)
+    same(total, [6, 4, 4])
+    same(everyone, [3, 2, 3] * 2)

@@ -1,10 +1,12 @@
 """When ranks disagree, stall or die, every healthy rank gets an error that says who and what."""
 
+import ctypes
 import datetime
 import os
 import pickle
 import re
 import signal
+import socket
 import threading
 import time
 
@@ -324,3 +326,32 @@ def test_a_gloo_side_group_refuses_xla_tensors(rank, world):
             call()
     dist.all_reduce(on_cpu := x.cpu(), group=gloo)
     same(on_cpu, [2, 2])
+
+
+@pytest.mark.parametrize("holds_gil", [False, True])
+@on_ranks(2, victims=[1])
+def test_the_error_says_where_an_absent_rank_is(rank, world, holds_gil):
+    def stuck_in_a_download():
+        (ctypes.PyDLL(None) if holds_gil else time).sleep(600)
+
+    pids = [None] * world
+    dist.all_gather_object(pids, os.getpid())
+    shorten()
+    if rank == 1:
+        stuck_in_a_download()
+    error = fails(works, [1], f"Rank 1 is pid {pids[1]} on host {re.escape(socket.gethostname())}")
+    assert ("in stuck_in_a_download" in str(error)) is not holds_gil
+
+
+@on_ranks(2, victims=[1])
+def test_a_stall_is_reported_after_the_first_xlax_group_is_gone(rank, world):
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{shared_dir()}/store", rank=rank, world_size=world)
+    first, second = dist.new_group(backend="xlax"), dist.new_group(backend="xlax")
+    works(second)
+    dist.destroy_process_group(first)
+    second.set_timeout(datetime.timedelta(seconds=1))
+    if rank == 1:
+        stop("frozen")
+    with pytest.raises(RuntimeError, match=r"(?s)stalled.*rank 1 stopped answering"):
+        xm.all_reduce("sum", ones()).cpu()
