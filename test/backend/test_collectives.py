@@ -393,7 +393,7 @@ def test_ranks_with_separate_runtimes_use_the_host(rank, world):
 def test_a_value_whose_traced_type_is_not_its_dtype(rank, world, dtype, in_region):
     x, everyone = torch.tensor([3, 2, 7], dtype=dtype).to("xla"), torch.zeros(6, dtype=dtype)
     everyone = everyone.to("xla")
-    with fused() if in_region else contextlib.nullcontext():
+    with torch_xla_ext.fused() if in_region else contextlib.nullcontext():
         dist.all_reduce(total := x % 5)
         dist.all_gather_into_tensor(everyone, x % 4)
     same(total, [6, 4, 4])

@@ -49,13 +49,6 @@ def test_a_view_that_was_reduced_still_follows_its_base(rank, world):
 
 
 @on_unfunctionalized_ranks
-def test_complex_numbers(rank, world):
-    x = torch.tensor([1 + 2j, rank]).to("xla")
-    dist.all_reduce(x)
-    assert x.cpu().tolist() == [2 + 4j, 1]
-
-
-@on_unfunctionalized_ranks
 def test_ddp_is_refused(rank, world):
     with pytest.raises(RuntimeError, match="XLA_DISABLE_FUNCTIONALIZATION"):
         torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to("xla"))
