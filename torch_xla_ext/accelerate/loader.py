@@ -18,9 +18,9 @@ from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard, M
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.accelerate.prefetched_loader import PrefetchedLoader
 from torch_xla_ext.patches.registry import When, add_getattr, patch
 from torch_xla_ext.utils import trees
+from torch_xla_ext.utils.prefetched_loader import PrefetchedLoader
 
 _Original = Callable[..., Any]
 _END = object()
