@@ -72,6 +72,10 @@ def start_replica(local_rank: int, local_world_size: int) -> None:
     xr._init_world_size_ordinal()
 
 
+# Start it with one device and no peers. On a TPU, a plain first use would open all chips.
+start_alone: Callable[[], None] = pjrt.initialize_singleprocess
+
+
 def is_replica() -> bool:
     return runtime_started() and _C._xla_get_replication_devices_count() > 0
 

@@ -1,0 +1,54 @@
+"""Lightning comes as two sets of packages with the same code. This reaches whichever is in use."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch_xla_ext.patches import registry
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# For each name of the Trainer's package, that of the Fabric package on which it is built.
+_PAIRS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
+
+
+def _fill(target: str) -> list[str]:
+    return [target.format(trainer=trainer, fabric=fabric) for trainer, fabric in _PAIRS.items()]
+
+
+def patch(target: str, why: str, parameters: str = "", names: str = "") -> Callable[[F], F]:
+    """Declare a patch for both sets. The target starts with `{trainer}` or `{fabric}`."""
+    when = registry.When.LIGHTNING
+
+    def declare(replacement: F) -> F:
+        for each in _fill(target):
+            registry.patch(each, when, why, parameters, names, on_import=True)(replacement)
+        return replacement
+
+    return declare
+
+
+def resolve(target: str, beside: object) -> Any:
+    """The target in the set of packages from which `beside` has its class."""
+    for kind in type(beside).__mro__:
+        for trainer, fabric in _PAIRS.items():
+            if kind.__module__.startswith((f"{trainer}.", f"{fabric}.")):
+                return pkgutil.resolve_name(target.format(trainer=trainer, fabric=fabric))
+    raise TypeError(f"Expected an object of Lightning, got {type(beside).__name__}.")
+
+
+@functools.cache
+def extended(base: type, mixin: type) -> type:
+    """A subclass of one of Lightning's classes, or of the script's, in which `mixin` comes first."""
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        """`ddp_spawn` pickles the Trainer, and this class cannot be found by its name."""
+        return _blank, (base, mixin), self.__getstate__()
+
+    members = {"__module__": mixin.__module__, "__reduce__": reduce}
+    return type(f"Xlax{base.__name__.lstrip('_')}", (mixin, base), members)
+
+
+def _blank(base: type, mixin: type) -> Any:
+    return object.__new__(extended(base, mixin))
