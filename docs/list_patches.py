@@ -1,12 +1,11 @@
 """Print docs/patches.md from the list of patches. `make docs` runs this."""
 
-import importlib
-import importlib.util
 import os
 
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 
-import torch_xla_ext.accelerate  # noqa: F401
+import torch_xla_ext.accelerate
+import torch_xla_ext.lightning  # noqa: F401
 from torch_xla_ext.patches import registration
 from torch_xla_ext.patches.registry import PATCHES, SUPPORTED, When
 
@@ -20,21 +19,22 @@ functions of other packages. This page lists them all, by the moment at which th
 The patches to torch and torch_xla act only on XLA tensors and xlax groups. The one that you may
 notice elsewhere makes a Gloo group refuse an XLA tensor, which it would otherwise leave unchanged.
 The patches to accelerate and transformers are installed only where accelerate runs on XLA, so
-`USE_TORCH_XLA=0` turns them off.
+`USE_TORCH_XLA=0` turns them off. The patches to `lightning` are also made to its separate packages,
+`pytorch_lightning` and `lightning_fabric`, each when the program imports it.
 
 Each patch first checks that its target has the expected form, and raises `ImportError` if it does
 not. The forms were checked against {versions}."""
 
+TWINS = ("lightning_fabric", "pytorch_lightning")
+
 
 def main():
     registration.declare_group_patches()
-    if importlib.util.find_spec("torch_xla_ext.lightning"):
-        importlib.import_module("torch_xla_ext.lightning")
     print(INTRODUCTION.format(versions=", ".join(map(" ".join, SUPPORTED.items()))))
     for when in When:
         targets_by_reason = {}
         for patch in sorted(PATCHES, key=lambda patch: patch.target):
-            if patch.when is when:
+            if patch.when is when and not patch.target.startswith(TWINS):
                 targets_by_reason.setdefault(patch.why, []).append(patch.target.replace(":", "."))
         if not targets_by_reason:
             continue

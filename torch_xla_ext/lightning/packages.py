@@ -40,7 +40,7 @@ def resolve(target: str, beside: object) -> Any:
 
 @functools.cache
 def extended(base: type, mixin: type) -> type:
-    """A subclass of one of Lightning's classes, or of the script's, in which `mixin` comes first."""
+    """A subclass of a class of Lightning or of the script, in which `mixin` comes first."""
 
     def reduce(self: Any) -> tuple[Any, ...]:
         """`ddp_spawn` pickles the Trainer, and this class cannot be found by its name."""

@@ -48,7 +48,7 @@ class XlaxStrategy(abc.ABC):  # noqa: B024  An object can change class only with
     @property
     def stock(self) -> Any:
         """This object with the methods that it had before it was extended."""
-        return super(XlaxStrategy, self)
+        return super()
 
     @property
     def root_device(self) -> torch.device:

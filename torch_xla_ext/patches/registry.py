@@ -22,6 +22,8 @@ SUPPORTED = {
     "accelerate": "1.10 to 1.16",
     "transformers": "5.27",
     "lightning": "2.6",
+    "lightning_fabric": "2.6",
+    "pytorch_lightning": "2.6",
 }
 
 
