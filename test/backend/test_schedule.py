@@ -306,6 +306,7 @@ IN_FLIGHT = """
 import torch, torch_xla
 from torch_xla_ext import hlo
 from torch_xla_ext.schedule import programs
+from torch_xla_ext.schedule.completion import Read
 from torch_xla_ext.schedule.scheduler import scheduler
 
 program = hlo.Convert(hlo.Array("f32", (800, 800)), "s32")
@@ -314,8 +315,10 @@ programs.run(program, [x])
 for _ in range(30):
     y = (y @ x) / 800
 torch_xla.sync()
-*_, last = [scheduler.completion.read(programs.run(program, [y])[0]) for _ in range(100)]
-print(int(last.result(60)[0].sum()))
+for _ in range(100):
+    scheduler.completion.submit(last := Read(programs.run(program, [y])[0]))
+last.wait(60)
+print(int(last.value.sum()))
 """
 
 

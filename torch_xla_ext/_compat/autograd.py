@@ -1,6 +1,8 @@
 """The private names of torch's tensors, dispatcher and autograd engine."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -14,6 +16,15 @@ operator_names = torch._C._dispatch_get_all_op_names
 DispatchKey = torch._C.DispatchKey
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 DDP_IGNORED_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
+
+
+def register_kernels(namespace: str, kernels: Iterable[tuple[Any, Any, str]]) -> Any:
+    """As `torch.library.Library.impl` does, but quickly. The result's `reset()` removes them."""
+    library = torch._C._dispatch_library("IMPL", namespace, "")
+    with warnings.catch_warnings(action="ignore"):  # "Overriding a previously registered kernel"
+        for operator, kernel, key in kernels:
+            library.impl(operator.name(), getattr(DispatchKey, key), kernel, with_keyset=True)
+    return library
 
 
 def in_backward() -> bool:

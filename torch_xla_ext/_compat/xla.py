@@ -47,6 +47,7 @@ metric, counter = _C._xla_metric_data, _C._xla_counter_value
 
 # For tensors that are not pending. It waits without the GIL, and no patch sees it.
 download_launched: Callable[[_Tensors], list[torch.Tensor]] = _C._xla_get_cpu_tensors
+wait_for_device: Callable[[], None] = functools.partial(_C._xla_wait_device_ops, [])
 # Under SPMD: the global tensor of which each process supplies its devices' shards.
 from_local_shards = _C._global_tensor_from_cpu_shards
 # Changes the sharding within the graph. `mark_sharding` refuses data that is sharded.
@@ -109,8 +110,9 @@ def is_pending(tensor: torch.Tensor) -> bool:
     return bool(_C._check_tensor_need_materialization([tensor])[0])
 
 
-def wait_for_device() -> None:
-    _C._xla_wait_device_ops([])
+def tensors_made() -> int | None:
+    """A count that changes whenever anything is traced."""
+    return counter("CreateXlaTensor")
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

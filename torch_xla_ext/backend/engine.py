@@ -15,6 +15,7 @@ import torch_xla.runtime as xr
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.arguments import ArgumentError, Members
 from torch_xla_ext.backend.callers import Calling
+from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.backend.ops import Row
 from torch_xla_ext.backend.work import Work, wait_and_finish
 from torch_xla_ext.bootstrap import handshake
@@ -26,7 +27,7 @@ from torch_xla_ext.hlo.lowering import ALL_TO_ALL
 from torch_xla_ext.options import Options
 from torch_xla_ext.schedule.scheduler import Flush, scheduler
 from torch_xla_ext.transport import gloo, routing
-from torch_xla_ext.transport.device import Device, only_all_reduces
+from torch_xla_ext.transport.device import Device, DeviceFlight, only_all_reduces
 from torch_xla_ext.transport.host import Host
 from torch_xla_ext.transport.routing import Route, Router
 from torch_xla_ext.transport.transfer import (
@@ -109,6 +110,11 @@ class Engine:
     def close(self, *, finish: bool = True) -> None:
         if finish and self._unfinished:
             arrives(self._unfinished, self.guard.timeout)
+        if finish:  # A peer would blame this rank for leaving before its device has done its part.
+            try:
+                in_flight.wait()
+            except CollectiveError as error:
+                log.error("xlax: %s", error)
         self.guard.close()
         self._executor.close()
         if self.guard.failed or self.host.messages.unfinished or not finish:
@@ -149,6 +155,8 @@ class Engine:
             if not call.number:
                 call = self.guard.begin(call, collective=not self._is_unchecked(op, fuse))
             if op.flush is Flush.GRAPH_AND_WAIT:
+                if not op.timeout:
+                    in_flight.wait()
                 idle = FutureFlight(in_background(xla.wait_for_device))
                 wait_and_finish(self.guard, call, idle, deadline=op.timeout)
             if self._goes_to_background(op):
@@ -156,9 +164,7 @@ class Engine:
             if not op.is_message and (backlog := self._executor.backlog()):
                 wait_and_finish(self.guard, call, FutureFlight(backlog))
             flight = self._start(op, call, fuse)
-            if self._blocks(op, flight):
-                wait_and_finish(self.guard, call, flight)
-                flight = OVER
+            flight = self._follow(op, call, flight)
         return Work(op.result, call, flight, functools.partial(wait_and_finish, self.guard))
 
     def _prepare(self, op: Op) -> bool:
@@ -257,8 +263,14 @@ class Engine:
             elif terms.pending == DIFFERENT and not op.is_recorded:
                 scheduler.flush_collectives()
             flight = self._transport(op, route).start(transfer, plan)
-            if op.on_xla and route.on_device and not fused and scheduler.traces_alike():
-                scheduler.flush()  # What only some ranks stored must not be in the next graph.
+            if op.on_xla and route.on_device:
+                if fused:
+                    if self.options.checks and not op.is_recorded:
+                        in_flight.add_traced(self.guard, call)
+                elif scheduler.traces_alike():
+                    scheduler.flush()  # What only some ranks stored must not be in the next graph.
+                else:
+                    scheduler.note_idle()
             return flight
 
     def _transport(self, op: Op, route: Route) -> Transport:
@@ -266,13 +278,19 @@ class Engine:
             return Device(route)
         return Local() if self.members.size == 1 and not op.is_message else self.host
 
-    def _blocks(self, op: Op, flight: Flight) -> bool:
-        """Whether the caller waits now. XLA targets of the host route are filled on its thread."""
+    def _follow(self, op: Op, call: Call, flight: Flight) -> Flight:
+        """Wait for a transfer if the caller needs that now. Returns what its Work must wait for."""
         if flight is OVER or op.is_message:
-            return False
-        if op.on_xla and flight.on_device:
-            return self.options.checks and not op.async_op
-        return True
+            return flight
+        if isinstance(flight, DeviceFlight):
+            if op.on_xla:
+                if self.options.checks:
+                    in_flight.add(flight, self.guard, call)
+                return flight if op.async_op else OVER
+            in_flight.wait()  # They run first, so one that is stuck is the one to name.
+        # The host route fills its targets on this thread.
+        wait_and_finish(self.guard, call, flight)
+        return OVER
 
     def _goes_to_background(self, op: Op) -> bool:
         if not op.async_op or op.is_message or op.on_xla:

@@ -9,9 +9,8 @@ from torch_xla_ext.backend.work import wait_and_finish
 from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.hlo.lowering import ALL_REDUCE
 from torch_xla_ext.schedule import programs
-from torch_xla_ext.schedule.scheduler import scheduler
 from torch_xla_ext.transport import routing
-from torch_xla_ext.transport.transfer import FutureFlight
+from torch_xla_ext.transport.device import DeviceFlight
 
 # How long the members get to finish alone, once all have compiled and launched.
 _PATIENCE_SECONDS = 5.0
@@ -37,10 +36,10 @@ def probe(engine: Engine) -> None:
         ALL_REDUCE, "s32", ((1,),), ((1,),), routing.tile(order[:size], order), "sum"
     )
 
-    def launch() -> FutureFlight:
+    def launch() -> DeviceFlight:
         with guard.watching(call, local=True):
             one = xla.upload(torch.ones(1, dtype=torch.int32, device="cpu"))
-            return FutureFlight(scheduler.completion.read(programs.run_once(program, [one])))
+            return DeviceFlight(programs.run_once(program, [one]))
 
     flight = launch() if rank < size else None
     guard.agree(call)

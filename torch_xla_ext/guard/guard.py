@@ -55,7 +55,7 @@ class Guard:
         self.reported = False  # Whether a caller has been told that the group failed.
         self._count = 0
         self._last_ballot = 0.0
-        self._closed = False
+        self.closed = False
         if rank == 0:
             store.set("token", secrets.token_hex(16))
         token = store.get("token").decode()
@@ -70,7 +70,7 @@ class Guard:
         self.peers = Peers(rank, ranks, beacons, processes, token, self._beacon.farewells)
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._beacon.stop()
         self._listener.close()
         self.links.close()
@@ -94,13 +94,14 @@ class Guard:
             verdict.culprits,
         )
 
+    def failure(self, call: Call) -> CollectiveError:
+        return self.error(call, self.verdict or Verdict("the group has been destroyed", []))
+
     def check(self, call: Call) -> None:
         """A failed group stays failed."""
-        if verdict := self._beacon.verdict:
-            self.reported = True
-            raise self.error(call, Verdict.decode(verdict))
-        if self._closed:
-            raise self.error(call, Verdict("the group has been destroyed", []))
+        if self.failed or self.closed:
+            self.reported = self.failed
+            raise self.failure(call)
 
     def begin(self, call: Call, *, collective: bool = True) -> Call:
         """Note the call in this rank's history. A collective comes back with its number."""
@@ -254,7 +255,7 @@ class Guard:
         verdict = None
         for pause in (0, 0.1, 0.5):
             time.sleep(pause)
-            if self.failed or self._closed:
+            if self.failed or self.closed:
                 return
             if verdict := self.peers.lost(self.census(), suspects):
                 break

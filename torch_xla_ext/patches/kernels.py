@@ -19,7 +19,9 @@ def _register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
         _libraries[-1].impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
-def xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
+def xla_kernel(
+    target: str, replacement: Callable[..., Any], register: Callable[..., None] = _register
+) -> None:
     """Make XLA tensors reach `replacement(previous kernel, ...)`."""
     operator = pkgutil.resolve_name(target)
     previous = torch.library.get_kernel(operator, "XLA")
@@ -31,7 +33,7 @@ def xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
         before = functools.partial(previous.call_boxed, keys) if had_kernel else generic
         return replacement(before, *args, **kwargs)
 
-    _register(operator, kernel, "XLA")
+    register(operator, kernel, "XLA")
 
 
 def first_kernel(target: str, replacement: Callable[..., Any]) -> None:

@@ -1,4 +1,4 @@
-"""Tells the scheduler before torch_xla launches a part of the pending graph, or a compiled one."""
+"""Before a read, launches the collectives that it depends on, and waits for those in flight."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,44 @@ from typing import Any
 import torch
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.kernels import first_kernel, xla_kernel
+from torch_xla_ext.backend.in_flight import in_flight
+from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.patches.kernels import first_kernel
 from torch_xla_ext.patches.registry import When, install, patch, rebind
+from torch_xla_ext.patches.switch import Switch
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]
-_WHY = "A read that depends on a fused collective first launches the whole graph, so it runs once"
+_FIRST = When.FIRST_COLLECTIVE
+_WHY = (
+    "Before a read, launches the fused collectives that it needs, so that they run once, and waits "
+    "for those in flight, so that a lost rank is named"
+)
+_WHILE_NEEDED = f"{_WHY}. It is taken out again while none is pending or in flight"
 
-scheduler.on_first_trace = lambda: install(When.FIRST_FUSED)
+_copies = Switch(
+    lambda: not (scheduler.has_collectives() or in_flight.loss) and in_flight.is_empty()
+)
+
+
+def _watch_first_reads() -> None:
+    install(_FIRST)
+    scheduler.on_trace = in_flight.watch_reads = _copies.on
+    _copies.on()
+
+
+scheduler.on_trace = in_flight.watch_reads = _watch_first_reads
+
+
+def _read(tensors: Any, read: Callable[..., Any], *args: Any) -> Any:
+    scheduler.before_read(tensors)
+    in_flight.wait()
+    try:
+        return read(*args)
+    except RuntimeError as error:
+        if loss := in_flight.loss:
+            raise CollectiveError(str(loss), loss.culprits) from error
+        raise
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
@@ -24,21 +54,22 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return torch.tensor(value, dtype=wide, device="cpu")
 
 
-@patch("torch:ops.aten._to_copy.default", When.FIRST_FUSED, _WHY, "self dtype", how=xla_kernel)
+@patch(
+    "torch:ops.aten._to_copy.default", _FIRST, _WHILE_NEEDED, "self dtype", how=_copies.xla_kernel
+)
 def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
-    if (device := options.get("device")) and device.type == "cpu":
-        scheduler.before_read([tensor])
-        if isinstance(tensor, torch.Tensor) and xla.holds(tensor):
-            # `previous` would be entered with the GIL, which torch_xla then drops and, if the
-            # tensor's program has failed, never takes back. That aborts the process.
-            host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            torch.ops.aten._copy_from(tensor, host)
-            layout = options.get("memory_format") or torch.preserve_format
-            return host.to(options.get("dtype") or host.dtype, memory_format=layout)
+    device = options.get("device")
+    if device and device.type == "cpu" and isinstance(tensor, torch.Tensor) and xla.holds(tensor):
+        # `previous` would be entered with the GIL, which torch_xla then drops and, if the
+        # tensor's program has failed, never takes back. That aborts the process.
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        _read([tensor], torch.ops.aten._copy_from, tensor, host)
+        layout = options.get("memory_format") or torch.preserve_format
+        return host.to(options.get("dtype") or host.dtype, memory_format=layout)
     return previous(_as_tensor(tensor), **options)
 
 
-@patch("torch:ops.aten.copy_.default", When.FIRST_FUSED, _WHY, "self src", how=xla_kernel)
+@patch("torch:ops.aten.copy_.default", _FIRST, _WHILE_NEEDED, "self src", how=_copies.xla_kernel)
 def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
     if target.is_cpu and isinstance(source, torch.Tensor) and xla.holds(source):
         return target.copy_(_to_copy(previous, source, device=target.device))
@@ -46,14 +77,15 @@ def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
 
 
 # An operator with no XLA kernel copies its inputs with `_to_cpu`. `item()` and `bool()` do too.
-@patch("torch:ops.aten._to_cpu.default", When.FIRST_FUSED, _WHY, "tensors", how=first_kernel)
-@patch("torch_xla:_XLAC._xla_get_cpu_tensors", When.FIRST_FUSED, _WHY, how=rebind)
+@patch("torch:ops.aten._to_cpu.default", _FIRST, _WHY, "tensors", how=first_kernel)
+@patch("torch_xla:_XLAC._xla_get_cpu_tensors", _FIRST, _WHY, how=rebind)
 def _download(original: _Original, tensors: Any) -> Any:
-    scheduler.before_read(tensors)
+    if any(tensor is not None and xla.holds(tensor) for tensor in tensors):
+        return _read(tensors, original, tensors)
     return original(tensors)
 
 
-@patch("torch_xla:_XLAC._xla_sync_multi", When.FIRST_FUSED, _WHY, how=rebind)  # As in `xm.save`.
+@patch("torch_xla:_XLAC._xla_sync_multi", _FIRST, _WHY, how=rebind)  # As in `xm.save`.
 def _sync_some(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if any(map(xla.is_pending, tensors)):
         scheduler.flush_collectives()
@@ -61,8 +93,19 @@ def _sync_some(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> 
 
 
 @patch(
+    "torch_xla:_XLAC._xla_wait_device_ops",
+    _FIRST,
+    "Waits for the collectives in flight first, so that a lost rank is named",
+    how=rebind,
+)
+def _wait_for_device(original: _Original, devices: Any) -> None:
+    in_flight.wait()
+    original(devices)
+
+
+@patch(
     "torch_xla:_XLAC._run_cached_graph",
-    When.FIRST_FUSED,
+    _FIRST,
     "Keeps a `torch.compile` graph from overtaking the collectives that are pending",
     how=rebind,
 )
@@ -72,6 +115,8 @@ def _replay(original: _Original, *args: Any) -> Any:
 
 
 def _record(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    if not scheduler.recording:
+        scheduler.flush_collectives()
     before, scheduler.recording = scheduler.recording, True
     try:
         return original(*args, **kwargs)

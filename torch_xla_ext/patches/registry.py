@@ -30,7 +30,7 @@ SUPPORTED = {
 class When(enum.Enum):
     IMPORT_TORCH = "On `import torch`"
     FIRST_GROUP = "When the first xlax group is made"
-    FIRST_FUSED = "When the first collective is fused"
+    FIRST_COLLECTIVE = "At the first collective on XLA tensors"
     ACCELERATE = "On `import torch_xla_ext.accelerate`"
     FIRST_MODEL = "When accelerate first prepares a model on several ranks"
     TRAINER = "When a `Trainer` is first made"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.patches.registry import When, patch, rebind
 from torch_xla_ext.schedule.scheduler import scheduler
 
@@ -31,13 +32,20 @@ for _name in [
 _SEEDS = "Keeps random numbers the same wherever xlax cuts the graph"
 
 
-@patch("torch_xla:_XLAC._xla_step_marker", When.FIRST_GROUP, _SEEDS, how=rebind)
+@patch(
+    "torch_xla:_XLAC._xla_step_marker",
+    When.FIRST_GROUP,
+    f"{_SEEDS}, and notes that the fused collectives are now in flight",
+    how=rebind,
+)
 def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     with scheduler.launching:
         scheduler.seeds.restore_base()
+        token = scheduler.pending_token()
         original(*args, **kwargs)
         scheduler.seeds.note_new_base()
-        scheduler.forget_xm_collectives()
+    scheduler.note_launch(token)
+    in_flight.count_step()
 
 
 @patch("torch_xla:_XLAC._xla_set_rng_seed", When.FIRST_GROUP, _SEEDS, how=rebind)

@@ -1,12 +1,44 @@
 """Finds out when launched programs end, and frees a device on which one never does."""
 
-import functools
-from concurrent.futures import Future
+import queue
+import threading
 
 import torch
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.utils.futures import SerialExecutor, arrives
+
+
+class Read:
+    """The CPU copy of an output that nothing else uses. Any thread may wait for it.
+
+    It is lighter than a `Future`, whose cost would show in a small collective.
+    """
+
+    __slots__ = ("_latch", "done", "error", "output", "started", "value")
+
+    def __init__(self, output: torch.Tensor | None) -> None:
+        self.output, self.started, self.done = output, False, False
+        self.value: torch.Tensor | None = None
+        self.error: Exception | None = None
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def run(self) -> None:
+        if self.done:  # Two threads started it.
+            return
+        try:
+            if self.output is not None:
+                [self.value] = xla.download_launched([self.output])
+        except Exception as error:
+            self.error = error
+        self.output, self.done = None, True
+        self._latch.release()
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether it has ended, well or not, within this time."""
+        if not self.done and self._latch.acquire(timeout=-1 if seconds is None else seconds):
+            self._latch.release()
+        return self.done
 
 
 class Completion:
@@ -18,17 +50,32 @@ class Completion:
     """
 
     def __init__(self) -> None:
-        self.reader = SerialExecutor("xlax-reader")
+        self._reads: queue.SimpleQueue[Read] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="xlax-reader", daemon=True)
 
-    def read(self, output: torch.Tensor) -> Future[list[torch.Tensor]]:
-        """A future of the CPU copy of an output that nothing else uses."""
-        return self.reader.submit(functools.partial(xla.download_launched, [output]))
+    def start(self) -> None:
+        """The first read does this too, but Python 3.12 starts no thread at exit."""
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            self._reads.get().run()
+
+    def submit(self, read: Read) -> None:
+        """Start a read, unless it has been started."""
+        if not read.started:
+            read.started = True
+            self.start()
+            self._reads.put(read)
 
     def drain(self, grace: float | None) -> None:
         """Wait for every read, since one that returns during shutdown aborts the process."""
-        if (end := self.reader.backlog()) and not arrives(end, grace):
-            abort_collectives("the process is exiting")
-            end.result()
+        if self._thread.is_alive():
+            self.submit(end := Read(None))
+            if not end.wait(grace):
+                abort_collectives("the process is exiting")
+                end.wait(None)
 
 
 def execution_counts() -> tuple[int, int]:

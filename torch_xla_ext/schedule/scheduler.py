@@ -14,7 +14,7 @@ import enum
 import functools
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -50,8 +50,9 @@ class Scheduler:
         self.launching = threading.RLock()
         # Whether `torch.compile` is recording a graph that it will replay.
         self.recording = False
-        # Installs the hooks that call `before_read`. Only a process that fuses pays for them.
-        self.on_first_trace: Callable[[], None] = lambda: None
+        self.on_trace: Callable[[], None] = lambda: None  # Makes reads call `before_read`.
+        # Gets the token of each graph with collectives that has been launched.
+        self.on_launch: Callable[[torch.Tensor], None] = lambda token: None
         self._token: torch.Tensor | None = None  # What the last traced collective gave out.
         self._traced: list[hlo.Collective] = []  # Those that lead up to that token,
         self._hash = 0  # and a hash of them that is the same in every process.
@@ -59,8 +60,9 @@ class Scheduler:
         self._tracer = threading.main_thread()
         self._regions: list[bool] = []  # For each open region, whether ranks trace alike in it.
         self._flushing_pass: int | None = None
+        self._flushed_at: int | None = None  # The count of tensors when nothing was pending.
 
-    def prepare(self, flush: Flush, operands: Iterable[torch.Tensor]) -> None:
+    def prepare(self, flush: Flush, operands: Sequence[torch.Tensor]) -> None:
         if flush is Flush.COLLECTIVES:
             self.flush_collectives()
         elif flush is not Flush.NOTHING:
@@ -115,6 +117,7 @@ class Scheduler:
         if not autograd.in_backward():
             self._tracer = threading.current_thread()
         if not self.has_collectives():
+            self.on_trace()
             self._token, self._traced, self._hash = self._first_token, [], 0
         *outputs, self._token = programs.trace(program, [*inputs, self._token])
         self._traced.append(program)
@@ -145,12 +148,8 @@ class Scheduler:
         if self._has_xm:
             self.flush()
 
-    def forget_xm_collectives(self) -> None:
-        self._has_xm = False
-
     @functools.cached_property
     def _first_token(self) -> torch.Tensor:
-        self.on_first_trace()
         return xla.upload(torch.tensor(False, device="cpu"))
 
     def has_collectives(self) -> bool:
@@ -160,7 +159,7 @@ class Scheduler:
     def forget_collectives(self) -> None:
         self._token = None
 
-    def flush(self, operands: Iterable[torch.Tensor] = ()) -> None:
+    def flush(self, operands: Sequence[torch.Tensor] = ()) -> None:
         """Launch all pending work, without `sync()`'s step closures and new random seed.
 
         Launching only the operands could run an `xm` collective twice. But without
@@ -170,6 +169,11 @@ class Scheduler:
             return
         for operand in operands:
             autograd.sync_view(operand)
+        token = self.pending_token()
+        # torch_xla visits every live tensor to find the pending ones, and a large model has many.
+        is_idle = token is None and not self._has_xm and xla.tensors_made() == self._flushed_at
+        if is_idle and not any(map(xla.is_pending, operands)):
+            return
         try:
             device = xla.default_device()
             with self.launching:
@@ -177,10 +181,24 @@ class Scheduler:
             # Both would otherwise tie the next graph to this one. The token would run `xm`
             # collectives again, and the seed would make every step of a loop a new graph.
             xla.set_xm_token(device, None)
-            self.forget_xm_collectives()
             self.seeds.cut(device)
         finally:  # Only now: the live token keeps a collective whose result this rank drops.
             self.forget_collectives()
+        self.note_launch(token)
+
+    def pending_token(self) -> torch.Tensor | None:
+        return self._token if self.has_collectives() else None
+
+    def note_launch(self, token: torch.Tensor | None) -> None:
+        """All pending work has been launched. `token` was pending before."""
+        self._has_xm = False
+        self.note_idle()
+        if token is not None:
+            self.on_launch(token)
+
+    def note_idle(self) -> None:
+        """Nothing is pending that the next call would have to launch."""
+        self._flushed_at = xla.tensors_made()
 
     def flush_collectives(self) -> None:
         if self.has_collectives():

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -14,7 +15,6 @@ from torch_xla_ext.transport.routing import Route
 from torch_xla_ext.transport.transfer import (
     OVER,
     Flight,
-    FutureFlight,
     Plan,
     Tensors,
     Transfer,
@@ -77,8 +77,29 @@ def _as_type(tensor: torch.Tensor, type: str, run: _Run) -> torch.Tensor:
     return run(hlo.Convert(hlo.Array(held, tuple(tensor.shape)), type), [tensor])[0]
 
 
-class _DeviceFlight(FutureFlight):
-    on_device = True
+class DeviceFlight(Flight):
+    """A launched program. Its output is read only once somebody waits, and goes to `deliver`."""
+
+    def __init__(
+        self, output: torch.Tensor, deliver: Callable[[Any], object] = lambda _: None
+    ) -> None:
+        self._read, self._deliver = completion.Read(output), deliver
+
+    def start_reading(self) -> None:
+        scheduler.completion.submit(self._read)
+
+    def wait(self, seconds: float) -> bool:
+        self.start_reading()
+        return self._read.wait(seconds)
+
+    @property
+    def failed(self) -> bool:
+        return self._read.error is not None
+
+    def finish(self) -> None:
+        if self._read.error:
+            raise self._read.error
+        self._deliver(self._read.value)
 
     def abort(self, reason: str) -> None:
         completion.abort_collectives(reason)
@@ -128,8 +149,7 @@ class Device:
         outputs = scheduler.trace(program, inputs) if plan.fused else run(program, inputs)
 
         if transfer.keep and not transfer.on_xla:
-            read = scheduler.completion.read(outputs[0])
-            return _DeviceFlight(read, lambda values: transfer.targets[0].set_(*values))
+            return DeviceFlight(outputs[0], transfer.targets[0].set_)
         # The root of a traced broadcast stores its own value again, so that its graph is like the
         # others'. Under torch.compile, which drops the token, only that keeps the root in it.
         if transfer.keep or (plan.fused and lowering is BROADCAST):
@@ -139,4 +159,4 @@ class Device:
             if lowering is ALL_GATHER and _is_shape(transfer.sources[0]) and len(values) > 1:
                 values = [_tagged(value, type, i) for i, value in enumerate(values)]
             store(transfer.targets, values)
-        return OVER if plan.fused else _DeviceFlight(scheduler.completion.read(outputs[-1]))
+        return OVER if plan.fused else DeviceFlight(outputs[-1])

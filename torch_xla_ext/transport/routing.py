@@ -140,7 +140,7 @@ class Router:
         if self._route in (_NOT_ALONE, _UNTRIED):
             _warn_once(self._route)
         if self._route.on_device:
-            scheduler.completion.reader.start()  # Now, since Python 3.12 starts no thread at exit.
+            scheduler.completion.start()  # Now, since Python 3.12 starts no thread at exit.
 
     @property
     def route(self) -> Route | None:

@@ -68,8 +68,6 @@ class Flight:
     peers: Sequence[int] | None = None
     # Whether it fails by itself when it loses a peer that it still needs, as Gloo's transfers do.
     notices_departures = False
-    # Whether XLA targets can be traced with at once, as the device fills them in by itself.
-    on_device = False
     # Set if it ends with nobody waiting, and may then be finished on any thread: takes a callback.
     on_end: Callable[[Callable[[], None]], None] | None = None
 

@@ -1,0 +1,51 @@
+"""What the tests of faults share."""
+
+import datetime
+import os
+import pickle
+import re
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from torch_xla_ext import CollectiveError
+
+from harness import same
+
+SHORT = 4  # A timeout to wait out.
+LONG = 600  # One that the test's own deadline comes before.
+
+
+def fails(call, culprits, *patterns):
+    with pytest.raises(CollectiveError) as caught:
+        call()
+    for pattern in patterns:
+        assert re.search(pattern, str(caught.value)), f"no {pattern!r} in: {caught.value}"
+    assert caught.value.culprits == culprits, str(caught.value)
+    assert pickle.loads(pickle.dumps(caught.value)).culprits == culprits
+    return caught.value
+
+
+def ones(size=4, device="xla", dtype=torch.float32):
+    return torch.ones(size, dtype=dtype).to(device)
+
+
+def works(group=None):
+    x = ones()
+    dist.all_reduce(x, group=group)
+    same(x, [dist.get_world_size(group)] * 4)
+
+
+def shorten(seconds=SHORT):
+    """Start-up and the first compile may take longer than the timeout under test."""
+    works()
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=seconds))
+
+
+def stop(how):
+    if how == "absent":
+        time.sleep(600)
+    os.kill(os.getpid(), {"frozen": signal.SIGSTOP, "killed": signal.SIGKILL}[how])

@@ -1,0 +1,213 @@
+"""A call returns at launch. Its guarantees hold wherever the caller waits afterwards."""
+
+import contextlib
+import datetime
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch_xla
+import torch_xla.core.xla_model as xm
+
+from torch_xla_ext import fused
+from torch_xla_ext.backend.in_flight import LIMIT
+from torch_xla_ext.transport.device import Device
+
+from fault_helpers import LONG, fails, ones, shorten, stop, works
+from harness import on_ranks, on_shared_ranks, same, shared_dir
+
+
+def hold_launch(until):
+    """This rank agrees to its next call, but launches it only once `until` returns."""
+    start = Device.start
+
+    def held(*args):
+        Device.start = start
+        until()
+        return start(*args)
+
+    Device.start = held
+
+
+def wait_for(name):
+    while not (shared_dir() / name).exists():
+        time.sleep(0.02)
+
+
+def steps(x):
+    for _ in range(2 * LIMIT):
+        x = x + 1
+        torch_xla.sync()
+
+
+WAITS = {
+    "cpu": lambda x: x.cpu(),
+    "item": lambda x: x.sum().item(),
+    "copy_": lambda x: torch.empty(4).copy_(x),
+    "fallback": lambda x: x.unique(),
+    "save": lambda x: xm.save(x, shared_dir() / "saved", master_only=False),
+    "wait_device_ops": lambda x: xm.wait_device_ops(),
+    "barrier": lambda x: dist.barrier(),
+    "steps": steps,
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("async_op", [False, True])
+@on_shared_ranks(2)
+def test_a_call_returns_while_a_peer_has_yet_to_launch(rank, world, async_op):
+    x = ones()
+    if rank == 1:
+        hold_launch(lambda: wait_for("returned"))
+    work = dist.all_reduce(x, async_op=async_op)
+    if rank == 0:
+        assert not (work and work.is_completed())
+        (shared_dir() / "returned").touch()
+    same(x + 1, [3] * 4)
+
+
+@pytest.mark.parametrize(
+    ("how", "wait"),
+    [*(("killed", wait) for wait in WAITS), ("frozen", "item"), ("frozen", "steps")],
+)
+@on_ranks(2, victims=[1], deadline=60)
+def test_a_rank_that_is_lost_after_the_agreement_is_named(rank, world, how, wait):
+    x, weights = ones(), ones()
+    shorten(LONG if how == "killed" else 2)
+    if rank == 1:
+        hold_launch(lambda: stop(how))
+    dist.all_reduce(x)
+    fails(lambda: WAITS[wait](x), [1], r"all_reduce\(.* at test_in_flight.py", "rank 1")
+    same(weights + 1, [2] * 4)  # The device is free again.
+    fails(x.cpu, [1], "all_reduce")
+    fails((x * 2).sum().item, [1], "all_reduce")
+
+
+@on_ranks(2, victims=[1], deadline=60)
+def test_a_rank_can_save_after_a_later_call_has_failed(rank, world):
+    weights, x = ones(), ones()
+    shorten(2)
+    dist.all_reduce(weights)
+    if rank == 1:
+        hold_launch(lambda: stop("frozen"))
+    dist.all_reduce(x)
+    fails(lambda: dist.all_reduce(ones()), [1], "frozen")
+    same(weights + 1, [3] * 4)
+    fails(x.cpu, [1], "frozen")
+
+
+@pytest.mark.parametrize("how", ["frozen", "killed"])
+@on_ranks(4, victims=[1, 2, 3], deadline=90)
+def test_a_rank_that_is_lost_before_its_fused_graph_runs_is_named(rank, world, how):
+    """The graph holds calls of two groups, and only the first has lost a member."""
+    rows, columns = (
+        dist.new_subgroups_by_enumeration(groups)[0]
+        for groups in ([[0, 1], [2, 3]], [[0, 2], [1, 3]])
+    )
+    for group in (rows, columns):
+        works(group)
+    shorten(LONG if how == "killed" else 4)
+    x, y = ones(), ones()
+    with fused():
+        dist.all_reduce(x, group=rows)
+        dist.all_reduce(y, group=columns)
+        if rank == 1:
+            time.sleep(0.5)
+            stop(how)
+    if rank == 0:
+        rows.set_timeout(datetime.timedelta(seconds=2))
+        fails(x.cpu, [1], "all_reduce")
+    else:
+        time.sleep(600)
+
+
+@pytest.mark.parametrize("region", [contextlib.nullcontext, fused])
+@on_shared_ranks(2)
+def test_ctrl_c_ends_a_read_and_loses_nothing(rank, world, region):
+    x = ones()
+    if rank == 1:
+        hold_launch(lambda: wait_for("interrupted"))
+    with region():
+        dist.all_reduce(x)
+    if rank == 0:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            x.cpu()
+        (shared_dir() / "interrupted").touch()
+    same(x, [2] * 4)
+    works()
+
+
+@on_ranks(2)
+def test_the_calls_in_flight_are_bounded(rank, world):
+    x, launched = ones(), 0
+    works()
+    if rank == 1:  # Its device is held up, but not its calls.
+        worker = device_worker()
+        execute = worker._execute
+        worker._execute = lambda *args: (wait_for("counted"), execute(*args))
+    else:
+
+        def count():
+            while launched < LIMIT:
+                time.sleep(0.05)
+            time.sleep(1)
+            (shared_dir() / "counted").write_text(str(launched))
+
+        threading.Thread(target=count).start()
+    for _ in range(2 * LIMIT):
+        dist.all_reduce(x)
+        launched += 1
+    same(x, [2 ** (2 * LIMIT)] * 4)
+    assert int((shared_dir() / "counted").read_text()) == LIMIT
+
+
+@on_ranks(2)
+def test_a_rank_that_leaves_first_lets_its_device_finish(rank, world):
+    x = ones()
+    works()
+    if rank == 1:
+        worker = device_worker()
+        execute = worker._execute
+        worker._execute = lambda *args: (time.sleep(5), execute(*args))
+    dist.all_reduce(x)
+    if rank == 1:
+        dist.destroy_process_group()
+    same(x, [2] * 4)
+
+
+def device_worker():
+    return next(thread for thread in threading.enumerate() if thread.name == "multicpu-worker")
+
+
+def python_calls(work):
+    """The functions of this package that run during `work`."""
+    calls = []
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
+    work()
+    sys.setprofile(None)
+    return [name for name in calls if "torch_xla_ext" in name]
+
+
+@pytest.mark.parametrize("region", [contextlib.nullcontext, fused])
+@on_shared_ranks(2)
+def test_copies_pass_no_hook_while_nothing_is_in_flight(rank, world, region):
+    x, y = ones(), ones()
+
+    def copies():
+        for _ in range(20):
+            y.copy_(x.to(torch.float64))
+
+    with region():
+        dist.all_reduce(x)
+    assert python_calls(copies)
+    torch_xla.sync(wait=True)
+    end = time.monotonic() + 30
+    while python_calls(copies):  # Even if nothing is ever read.
+        assert time.monotonic() < end
+    same(y, [2] * 4)
