@@ -94,6 +94,7 @@ def test_a_rank_can_save_after_a_later_call_has_failed(rank, world):
     shorten(2)
     dist.all_reduce(weights)
     if rank == 1:
+        xm.wait_device_ops()
         hold_launch(lambda: stop("frozen"))
     dist.all_reduce(x)
     fails(lambda: dist.all_reduce(ones()), [1], "frozen")
