@@ -88,6 +88,7 @@ def _choose_devices(original: _Original, self: Any) -> None:
     count = self._devices_flag = ranks.count_on_host(self._devices_flag)
     if count > 1:
         chips.check_count(count)
+        ranks.require_processes(count * self._num_nodes_flag)
     self._strategy_flag = _choose_strategy(self, count)
     self._parallel_devices = [torch.device("xla", index) for index in range(count)]
     flag = self._accelerator_flag

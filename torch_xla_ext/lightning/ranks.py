@@ -55,7 +55,10 @@ def start_alone() -> None:
     seed_device()
 
 
-def _require_processes(expected: int) -> None:
+def require_processes(expected: int) -> None:
+    """If the device is open, its runtime must have one process for each rank."""
+    if not xla.runtime_started():
+        return
     if (found := xr.process_count()) < expected:
         raise RuntimeError(
             f"Lightning is to run {expected} ranks, but this process has already opened the XLA "
@@ -72,8 +75,7 @@ def _require_processes(expected: int) -> None:
 def join(environment: Any, on_host: int, timeout: datetime.timedelta | None) -> None:
     """Join the xlax group of the ranks that Lightning's ClusterEnvironment describes."""
     size, is_first_use = environment.world_size(), not xla.runtime_started()
-    if not is_first_use:
-        _require_processes(size)
+    require_processes(size)
     if not dist.is_initialized():
         # Only torchrun sets all of these. The device and the rendezvous both read them.
         os.environ.update(
@@ -98,6 +100,6 @@ def join(environment: Any, on_host: int, timeout: datetime.timedelta | None) -> 
             f"{dist.get_rank()} of the process group that the script has made. Leave that call "
             "out, or leave out its init_method."
         )
-    _require_processes(size)
+    require_processes(size)
     if is_first_use:
         seed_device()
