@@ -104,7 +104,7 @@ def test_in_a_notebook_each_call_forks_ranks_and_brings_their_results_back():
     torch.cuda._is_in_bad_fork = lambda: False  # Unlike a notebook, this process is itself a fork.
     new_trainer().fit(module := Regressor(), loader())
     assert_same_weights(module.net, reference())
-    assert lightning.Fabric().launch(lambda f: f.all_gather(f.global_rank)).tolist() == [0, 1]
+    assert lightning.Fabric().launch(lambda f: f.all_gather(f.global_rank).tolist()) == [0, 1]
     assert not torch_xla._XLAC._xla_runtime_is_initialized()
 
 

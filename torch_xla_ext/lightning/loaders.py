@@ -103,7 +103,7 @@ def _select_fetcher(original: Callable[..., Any], trainer: Any, stage: Any) -> A
     fetcher = original(trainer, stage)
     # A step that takes `dataloader_iter` gets another kind, and moves its own batches.
     usual = resolve("{trainer}.loops.fetchers:_PrefetchDataFetcher", trainer)
-    if isinstance(trainer.strategy, XlaxStrategy) and type(fetcher) is usual:
+    if isinstance(trainer.strategy, XlaxStrategy) and fetcher.__class__ is usual:
         fetcher = extended(usual, _Fetcher)()
         fetcher.uploads = not _expects_host_batches(trainer)
     return fetcher

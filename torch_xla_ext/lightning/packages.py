@@ -39,7 +39,7 @@ def resolve(target: str, beside: object) -> Any:
 
 
 @functools.cache
-def extended(base: type, mixin: type) -> type:
+def extended(base: Any, mixin: Any) -> Any:
     """A subclass of a class of Lightning or of the script, in which `mixin` comes first."""
 
     def reduce(self: Any) -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ class XlaxStrategy(abc.ABC):  # noqa: B024  An object can change class only with
     def extend(cls, strategy: Any) -> None:
         """In place, since the script may hold the object, and may have subclassed its class."""
         if not isinstance(strategy, cls):
-            strategy.__class__ = extended(type(strategy), cls)
+            strategy.__class__ = extended(strategy.__class__, cls)
 
     @property
     def stock(self) -> Any:
