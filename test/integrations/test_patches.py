@@ -14,6 +14,7 @@ import torch_xla.runtime as xr
 from torch.distributed.checkpoint import SavePlan
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.checkpoint import checkpoint
 
 from torch_xla_ext import fused
 from torch_xla_ext.cli import catalog
@@ -82,7 +83,32 @@ def xm_on_cpu_tensors(rank):
 def random_numbers(rank):
     torch.manual_seed(1)
     torch_xla.manual_seed(2)
+    with torch.random.fork_rng():
+        torch.manual_seed(3)
     return torch.rand(2).tolist()
+
+
+def recomputed(rank):
+    torch.manual_seed(0)
+    x, seen = torch.ones(8, requires_grad=True), []
+
+    def block(y):
+        seen.append(y.data_ptr() == x.data_ptr())
+        return torch.nn.functional.dropout(y).square()
+
+    for reentrant in (False, True):
+        checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+    assert seen == [True] * 4
+    return x.grad.tolist()
+
+
+def devices(rank):
+    assert torch._utils._get_available_device_type() is None
+    assert torch.get_device_module() is torch.cpu
+    torch.manual_seed(0)
+    made = [torch.full((2,), 3), torch.linspace(0, 1, 3), torch.randperm(3), torch.zeros(1)]
+    made += dist.utils._recursive_to(made[0], torch.device("cpu"), True)
+    return [(x.device, x.tolist()) for x in made]
 
 
 def ddp_gradient(rank):
@@ -119,7 +145,9 @@ PROBES = {
     r"_c10d_functional": functional_calls,
     r"aten\.|_xla_get_cpu_tensors|_xla_sync_multi|_xla_step_marker|xla_model:save": copies,
     r"_XLAC\._xla_(all|coll|reduce)_?": xm_on_cpu_tensors,
-    r"seed": random_numbers,
+    r"seed|fork_rng": random_numbers,
+    r"utils\.checkpoint": recomputed,
+    r"device_module|device_type|_recursive_to|aten\.(\w*empty|full|linspace|randperm)": devices,
     r"DistributedDataParallel": ddp_gradient,
     r"dynamo_bridge|_run_cached_graph": compiled,
     r"zero_redundancy_optimizer": zero_state,

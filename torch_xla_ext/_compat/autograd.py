@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 # Writes in this context leave autograd and version counters alone, as NCCL's do.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -14,6 +15,7 @@ backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 operator_names = torch._C._dispatch_get_all_op_names
 DispatchKey = torch._C.DispatchKey
+without_dispatch_modes = _python_dispatch._disable_current_modes
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 DDP_IGNORED_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
 
@@ -29,6 +31,11 @@ def register_kernels(namespace: str, kernels: Iterable[tuple[Any, Any, str]]) ->
 
 def in_backward() -> bool:
     return backward_pass() != -1
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard, which is no view of it, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import autograd, c10d, xla
 from torch_xla_ext.backend import object_ops
@@ -79,23 +78,6 @@ for _operator in sorted(autograd.operator_names()):
 def _new_group(original: _Original, *args: Any, **kwargs: Any) -> Any:
     backend = (args[2] if len(args) > 2 else kwargs.get("backend")) or dist.get_backend()
     return (original if backend == "xla" else c10d.new_group)(*args, **kwargs)
-
-
-@patch(
-    "torch.distributed.device_mesh:DeviceMesh.__init__",
-    When.FIRST_GROUP,
-    'Gives an "xla" mesh its groups. torch takes it for an SPMD mesh, which needs none',
-    "self device_type mesh",
-    "_init_process_groups _coordinate_on_dim",
-)
-def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
-    original(mesh, *args, **kwargs)
-    is_ours = mesh.device_type == "xla" and isinstance(dist.group.WORLD, ProcessGroupXlax)
-    if is_ours and not xr.is_spmd():
-        if kwargs.get("_init_backend", True):
-            mesh._init_process_groups(kwargs.get("backend_override") or ((None, None),) * mesh.ndim)
-        found = (mesh.mesh == dist.get_rank()).nonzero()
-        mesh._coordinate_on_dim = found[0].tolist() if len(found) else None
 
 
 @patch(

@@ -57,7 +57,7 @@ def _as_tensor(value: Any) -> torch.Tensor:
 @patch(
     "torch:ops.aten._to_copy.default", _FIRST, _WHILE_NEEDED, "self dtype", how=_copies.xla_kernel
 )
-def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
+def to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
     device = options.get("device")
     if device and device.type == "cpu" and isinstance(tensor, torch.Tensor) and xla.holds(tensor):
         # `previous` would be entered with the GIL, which torch_xla then drops and, if the
@@ -72,7 +72,7 @@ def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
 @patch("torch:ops.aten.copy_.default", _FIRST, _WHILE_NEEDED, "self src", how=_copies.xla_kernel)
 def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
     if target.is_cpu and isinstance(source, torch.Tensor) and xla.holds(source):
-        return target.copy_(_to_copy(previous, source, device=target.device))
+        return target.copy_(to_copy(previous, source, device=target.device))
     return previous(target, _as_tensor(source), *args)
 
 

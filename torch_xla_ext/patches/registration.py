@@ -9,16 +9,15 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext.backend import NAME
+from torch_xla_ext.patches.device import discovery, module, recomputation  # noqa: F401
+from torch_xla_ext.patches.device.index import check_device
+from torch_xla_ext.patches.device.random import follower
+from torch_xla_ext.patches.device.startup import declare_group_patches
 from torch_xla_ext.patches.registry import When, install, patch
 from torch_xla_ext.utils import versions
 
 C10D = "torch.distributed.distributed_c10d"
 _plugin: Any = None  # torch's record of how to create an xlax group.
-
-
-def declare_group_patches() -> None:
-    """These modules import torch_xla, so they load only once a group is wanted."""
-    from torch_xla_ext.patches import distributed, functional, reads, saving, spmd, steps  # noqa: F401
 
 
 def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
@@ -27,8 +26,24 @@ def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
 
     declare_group_patches()
     group = lifecycle.create_group(settings, options)
+    install(When.FIRST_USE)
     install(When.FIRST_GROUP)
+    follower.catch_up()
     return group
+
+
+def _add_device_module(_target: str, device_module: Any) -> None:
+    if not hasattr(torch, "xla"):
+        torch._register_device_module("xla", device_module)
+
+
+patch(
+    "torch:_register_device_module",
+    When.IMPORT_TORCH,
+    "Registers `torch.xla`, where torch looks for a device's streams, memory and random state",
+    "device_type module",
+    how=_add_device_module,
+)(module)  # type: ignore[type-var]
 
 
 def _names_xlax(backend: object) -> bool:
@@ -59,7 +74,7 @@ def _build_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     f"{C10D}:init_process_group",
     When.IMPORT_TORCH,
     "Takes an xlax group's ranks from the XLA runtime if need be, and keeps its store on loopback",
-    "backend init_method timeout world_size rank store",
+    "backend init_method timeout world_size rank store group_name pg_options device_id",
     "rendezvous PrefixStore",
 )
 def _init_process_group(
@@ -70,9 +85,15 @@ def _init_process_group(
     world_size: int = -1,
     rank: int = -1,
     store: dist.Store | None = None,
-    *args: Any,
-    **kwargs: Any,
+    group_name: str = "",
+    pg_options: Any = None,
+    device_id: torch.device | int | None = None,
 ) -> None:
+    if backend is None and getattr(device_id, "type", None) == "xla":
+        backend = NAME
+    if _names_xlax(backend) and getattr(device_id, "type", None) != "cpu":
+        check_device(device_id)
+        device_id = None  # torch would look for it among the accelerators that it was built for.
     if _names_xlax(backend) and store is None and not dist.is_initialized():
         versions.require_supported_torch()
         from torch_xla_ext._compat.c10d import check_timeout
@@ -82,7 +103,7 @@ def _init_process_group(
         store, rank, world_size = rendezvous(init_method or "env://", rank, world_size, timeout)
         store.set_timeout(timeout)
         init_method, store = None, dist.PrefixStore("default_pg", store)
-    original(backend, init_method, timeout, world_size, rank, store, *args, **kwargs)
+    original(backend, init_method, timeout, world_size, rank, store, group_name, pg_options, device_id)
 
 
 @functools.cache

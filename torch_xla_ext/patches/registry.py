@@ -29,6 +29,7 @@ SUPPORTED = {
 
 class When(enum.Enum):
     IMPORT_TORCH = "On `import torch`"
+    FIRST_USE = "When `torch.xla` is first used, or the first xlax group is made"
     FIRST_GROUP = "When the first xlax group is made"
     FIRST_COLLECTIVE = "At the first collective on XLA tensors"
     ACCELERATE = "On `import torch_xla_ext.accelerate`"

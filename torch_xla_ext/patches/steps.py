@@ -34,7 +34,7 @@ _SEEDS = "Keeps random numbers the same wherever xlax cuts the graph"
 
 @patch(
     "torch_xla:_XLAC._xla_step_marker",
-    When.FIRST_GROUP,
+    When.FIRST_USE,
     f"{_SEEDS}, and notes that the fused collectives are now in flight",
     how=rebind,
 )
@@ -48,13 +48,13 @@ def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     in_flight.count_step()
 
 
-@patch("torch_xla:_XLAC._xla_set_rng_seed", When.FIRST_GROUP, _SEEDS, how=rebind)
+@patch("torch_xla:_XLAC._xla_set_rng_seed", When.FIRST_USE, _SEEDS, how=rebind)
 def _set_seed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     scheduler.seeds.note_new_base()
 
 
-@patch("torch_xla:_XLAC._get_base_seed_as_tensor", When.FIRST_GROUP, _SEEDS, how=rebind)
+@patch("torch_xla:_XLAC._get_base_seed_as_tensor", When.FIRST_USE, _SEEDS, how=rebind)
 def _base_seed(original: Callable[..., Any], device: str) -> Any:
     scheduler.seeds.restore_base()
     return original(device)

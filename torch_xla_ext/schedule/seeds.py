@@ -30,3 +30,13 @@ class Seeds:
 
     def note_new_base(self) -> None:
         self._base, self._undrawn = None, xla.get_seed("")
+
+    def state(self) -> tuple[int, int]:
+        """The base seed and the running seed."""
+        self.cut(xla.default_device())
+        running = xla.get_seed("")
+        return running if self._base is None else self._base, running
+
+    def set_state(self, base: int, running: int) -> None:
+        xla.set_seed(running, "")
+        self._base, self._undrawn = base, running

@@ -1,0 +1,69 @@
+"""The device's memory figures, under the names that `torch.cuda` gives them."""
+
+from torch_xla_ext.patches.device.index import Device, check_device
+from torch_xla_ext.patches.device.startup import init
+
+
+class _Peak:
+    """The runtime's peak cannot be reset. Until it rises again, the largest reading stands in."""
+
+    def __init__(self) -> None:
+        self._at_reset = self._largest = 0
+
+    def reset(self, used: int, peak: int) -> None:
+        self._at_reset, self._largest = peak, used
+
+    def since_reset(self, used: int, peak: int) -> int:
+        self._largest = max(self._largest, used, peak if peak > self._at_reset else 0)
+        return self._largest
+
+
+_peak = _Peak()
+
+
+def _read(device: Device) -> tuple[int, int, int]:
+    """The bytes in use, their peak, and their limit."""
+    init()
+    check_device(device)
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    info = xm.get_memory_info(torch_xla.device())
+    return info["bytes_used"], info["peak_bytes_used"], info["bytes_limit"]
+
+
+def memory_allocated(device: Device = None) -> int:
+    """The bytes in use on the device. Work that is traced but not launched has none yet."""
+    return memory_stats(device)["allocated_bytes.all.current"]
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return memory_stats(device)["allocated_bytes.all.peak"]
+
+
+# XLA keeps no cache of freed blocks, so what is reserved is what is allocated.
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+
+
+def empty_cache() -> None:
+    """There is no cache to empty."""
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    _peak.reset(*_read(device)[:2])
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """The free bytes and all bytes."""
+    used, _, limit = _read(device)
+    return limit - used, limit
+
+
+def memory_stats(device: Device = None) -> dict[str, int]:
+    used, peak, _ = _read(device)
+    amounts = {"current": used, "peak": _peak.since_reset(used, peak)}
+    return {
+        f"{kind}_bytes.all.{moment}": amount
+        for kind in ("active", "allocated", "reserved")
+        for moment, amount in amounts.items()
+    }

@@ -1,0 +1,71 @@
+"""Lets `xla:LOCAL_RANK` name this process's device, which torch_xla knows only as `xla:0`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_xla.runtime as xr
+
+from torch_xla_ext.patches import reads
+from torch_xla_ext.patches.device.index import check_device, local_rank
+from torch_xla_ext.patches.kernels import xla_kernel
+from torch_xla_ext.patches.registry import When, patch
+
+_Original = Callable[..., Any]
+_WHY = "`xla:LOCAL_RANK` means this process's device. Local rank 0 needs no such kernel"
+
+
+def _beyond_rank_0(target: str, replacement: _Original) -> None:
+    if local_rank():
+        xla_kernel(target, replacement)
+
+
+def _own_index(index: int | None) -> int | None:
+    if not index or xr.addressable_device_count() > 1:
+        return index
+    check_device(index)
+    return 0
+
+
+def _on_own_device(options: dict[str, Any]) -> dict[str, Any]:
+    if (device := options.get("device")) and device.index and device.type == "xla":
+        options["device"] = torch.device("xla", _own_index(device.index))
+    return options
+
+
+def _create(previous: _Original, *args: Any, **options: Any) -> Any:
+    return previous(*args, **_on_own_device(options))
+
+
+# torch's other factories call these.
+for _name in [
+    "empty.memory_format",
+    "empty_strided.default",
+    "new_empty_strided.default",
+    "full.default",
+    "linspace.default",
+    "randperm.default",
+]:
+    patch(f"torch:ops.aten.{_name}", When.FIRST_USE, _WHY, how=_beyond_rank_0)(_create)
+
+
+@patch("torch:ops.aten._to_copy.default", When.FIRST_USE, _WHY, "self dtype", how=_beyond_rank_0)
+def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
+    return reads.to_copy(previous, tensor, **_on_own_device(options))
+
+
+@patch(
+    "torch.distributed.utils:_recursive_to",
+    When.FIRST_USE,
+    "DDP with `device_ids=[LOCAL_RANK]` moves its inputs to this process's device, on no stream",
+    "inputs target_device use_side_stream_for_tensor_copies",
+)
+def _move_inputs(
+    original: _Original,
+    inputs: Any,
+    target_device: torch.device,
+    use_side_stream_for_tensor_copies: bool,
+) -> Any:
+    if target_device.type != "xla":
+        return original(inputs, target_device, use_side_stream_for_tensor_copies)
+    return original(inputs, torch.device("xla", _own_index(target_device.index) or 0), False)
