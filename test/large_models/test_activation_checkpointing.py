@@ -62,7 +62,8 @@ def test_the_recomputation_has_the_same_dropout_mask(rank, world, form):
 @alone
 def test_arguments_keep_their_roles(rank, world, reentrant):
     def block(x, again, mask, scale, more):
-        assert x is again and not mask.requires_grad
+        assert reentrant or x is again  # The reentrant form detaches each argument by itself.
+        assert not mask.requires_grad
         return (x * mask * scale).sin() * more[0], x.argmax()
 
     def gradient(device, call):
@@ -71,8 +72,6 @@ def test_arguments_keep_their_roles(rank, world, reentrant):
         call(block, x, x, mask, 3.0, more)[0].sum().backward()
         return x.grad.cpu()
 
-    if reentrant:  # torch detaches each argument by itself.
-        block = lambda x, again, mask, scale, more: ((x * mask * scale).sin() * more[0], 1)  # noqa: E731, F811
     ours = gradient("xla", functools.partial(checkpoint, use_reentrant=reentrant))
     torch.testing.assert_close(ours, gradient("cpu", lambda f, *args: f(*args)), equal_nan=True)
 

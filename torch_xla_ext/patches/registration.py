@@ -103,7 +103,9 @@ def _init_process_group(
         store, rank, world_size = rendezvous(init_method or "env://", rank, world_size, timeout)
         store.set_timeout(timeout)
         init_method, store = None, dist.PrefixStore("default_pg", store)
-    original(backend, init_method, timeout, world_size, rank, store, group_name, pg_options, device_id)
+    original(
+        backend, init_method, timeout, world_size, rank, store, group_name, pg_options, device_id
+    )
 
 
 @functools.cache

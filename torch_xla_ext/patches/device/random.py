@@ -103,7 +103,7 @@ def _seed(original: Callable[[int], None], seed: int) -> None:
 
 @patch(
     "torch.random:fork_rng",
-    When.FIRST_GROUP,
+    When.IMPORT_TORCH,
     "Also restores the XLA device's state, which `torch.manual_seed` in its block would change",
     "devices enabled _caller _devices_kw device_type",
 )

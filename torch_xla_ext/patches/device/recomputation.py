@@ -67,7 +67,7 @@ class _Recomputed:
 
 
 def _replaced(value: Any, copies: dict[int, torch.Tensor]) -> Any:
-    """Only plain containers are rebuilt, and only if need be. Others may have state of their own."""
+    """Only plain containers are rebuilt, and only if need be. Others may keep more state."""
     if type(value) in (tuple, list):
         items = [_replaced(item, copies) for item in value]
         changed = any(new is not old for new, old in zip(items, value, strict=True))
