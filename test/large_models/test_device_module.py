@@ -110,6 +110,8 @@ def test_the_device_follows_torchs_seed_but_not_a_forked_one(rank, world):
         with torch.random.fork_rng(**settings):
             torch.manual_seed(99)
             draw()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(99)
     assert [first, draw()] == everyone[rank]
 
 

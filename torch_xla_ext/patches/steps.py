@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.patches.registry import When, patch, rebind
 from torch_xla_ext.schedule.scheduler import scheduler
@@ -52,6 +53,7 @@ def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 def _set_seed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     scheduler.seeds.note_new_base()
+    scheduler.seeds.shared = xla.get_seed("")
 
 
 @patch("torch_xla:_XLAC._get_base_seed_as_tensor", When.FIRST_USE, _SEEDS, how=rebind)

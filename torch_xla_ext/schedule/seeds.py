@@ -12,6 +12,8 @@ class Seeds:
     def __init__(self) -> None:
         self._base: int | None = None  # The true base seed, while a cut has replaced it.
         self._undrawn: int | None = None  # The running seed, when it was last known to be uncut.
+        # For draws on which ranks must agree, as DTensor's. Other draws and steps leave it alone.
+        self.shared: int | None = None
 
     def cut(self, device: str) -> None:
         if (running := xla.get_seed(device)) == self._undrawn:
@@ -31,12 +33,13 @@ class Seeds:
     def note_new_base(self) -> None:
         self._base, self._undrawn = None, xla.get_seed("")
 
-    def state(self) -> tuple[int, int]:
-        """The base seed and the running seed."""
+    def state(self) -> tuple[int, int, int]:
+        """The base seed, the running seed and the shared seed."""
         self.cut(xla.default_device())
         running = xla.get_seed("")
-        return running if self._base is None else self._base, running
+        base = running if self._base is None else self._base
+        return base, running, base if self.shared is None else self.shared
 
-    def set_state(self, base: int, running: int) -> None:
+    def set_state(self, base: int, running: int, shared: int) -> None:
         xla.set_seed(running, "")
-        self._base, self._undrawn = base, running
+        self._base, self._undrawn, self.shared = base, running, shared

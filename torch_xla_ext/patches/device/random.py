@@ -12,8 +12,8 @@ from torch_xla_ext.patches.device.index import Device
 from torch_xla_ext.patches.device.startup import is_initialized, prepare
 from torch_xla_ext.patches.registry import When, patch
 
-# A state is saved in checkpoints. It holds its version, the base seed and the running seed.
-_STATE, _VERSION = struct.Struct("<QQQ"), 1
+# A state is saved in checkpoints. It holds its version and the three seeds of `Seeds.state`.
+_STATE, _VERSION = struct.Struct("<QQQQ"), 1
 _UNSEEDED = 101  # The seed with which torch_xla starts.
 
 
@@ -26,7 +26,7 @@ def _seeds() -> Any:
 
 def manual_seed(seed: int) -> None:
     seed = int(seed) % 2**64
-    _seeds().set_state(seed, seed)
+    _seeds().set_state(seed, seed, seed)
 
 
 manual_seed_all = manual_seed
@@ -65,6 +65,7 @@ class _Follower:
     def __init__(self) -> None:
         self._pid: int | None = None  # Of the process that made an xlax group.
         self._earlier: int | None = None  # A seed that came before the device could take it.
+        self.is_paused = False
 
     def is_active(self) -> bool:
         """Not in a DataLoader worker or a prefetching thread, which seed only their own draws."""
@@ -72,6 +73,8 @@ class _Follower:
         return self._pid == os.getpid() and on_main_thread
 
     def seed(self, seed: int) -> None:
+        if self.is_paused:
+            return
         self._earlier = None
         if self.is_active() and is_initialized():
             manual_seed(seed)
@@ -82,7 +85,7 @@ class _Follower:
         """Call it once an xlax group exists. A seed that the device was given directly stays."""
         self._pid = os.getpid()
         if self._earlier is not None and is_initialized():
-            if _seeds().state() == (_UNSEEDED, _UNSEEDED):
+            if _seeds().state()[:2] == (_UNSEEDED, _UNSEEDED):
                 manual_seed(self._earlier)
             self._earlier = None
 
@@ -104,7 +107,7 @@ def _seed(original: Callable[[int], None], seed: int) -> None:
 @patch(
     "torch.random:fork_rng",
     When.IMPORT_TORCH,
-    "Also restores the XLA device's state, which `torch.manual_seed` in its block would change",
+    "Keeps `torch.manual_seed` in its block from changing the XLA device's later draws",
     "devices enabled _caller _devices_kw device_type",
 )
 def _fork_rng(
@@ -114,10 +117,15 @@ def _fork_rng(
     *args: Any,
     **kwargs: Any,
 ) -> Iterator[None]:
-    on_all = enabled and devices is None and len(args) < 3 and "device_type" not in kwargs
-    state = get_rng_state() if on_all and follower.is_active() and is_initialized() else None
+    if not enabled or len(args) > 2 or "device_type" in kwargs or not follower.is_active():
+        yield from original(devices, enabled, *args, **kwargs)
+        return
+    only_cpu = devices is not None and not (devices := list(devices))
+    state = get_rng_state() if is_initialized() and not only_cpu else None
+    was_paused, follower.is_paused = follower.is_paused, state is None
     try:
         yield from original(devices, enabled, *args, **kwargs)
     finally:
+        follower.is_paused = was_paused
         if state is not None:
             set_rng_state(state)
