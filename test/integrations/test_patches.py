@@ -20,7 +20,7 @@ from torch_xla_ext import fused
 from torch_xla_ext.cli import catalog
 from torch_xla_ext.patches.registry import PATCHES, When
 
-from harness import ROOT, on_ranks, python
+from harness import ROOT, on_ranks, python, shared_dir
 
 pytestmark = pytest.mark.quick
 
@@ -137,6 +137,22 @@ def spmd_calls(rank):
     return SPMDSavePlanner().create_global_plan([SavePlan([], planner_data={})])[0], xr.is_spmd()
 
 
+def autocast_operators(rank):
+    x = torch.arange(4.0).view(1, 1, 2, 2)
+    with torch.autocast("xla", dtype=torch.bfloat16):
+        made = [torch.nn.functional.scaled_dot_product_attention(x, x, x), x[0, 0].mv(x[0, 0, 1])]
+    return [(y.dtype, y.tolist()) for y in made]
+
+
+def safetensors_files(rank):
+    import safetensors.torch as st
+
+    model, path = torch.nn.Linear(1, 1), shared_dir() / f"weights{rank}"
+    model.bias = model.weight = torch.nn.Parameter(torch.ones(1))
+    st.save_model(model, path)
+    return st.load_model(model, path), st.save(st.load_file(path))
+
+
 # For the targets that match each pattern, work on CPU tensors or a Gloo group that passes by them.
 PROBES = {
     r"ops\.c10d\.": tensor_calls,
@@ -148,6 +164,8 @@ PROBES = {
     r"seed|fork_rng": random_numbers,
     r"utils\.checkpoint": recomputed,
     r"device_module|device_type|_recursive_to|aten\.(\w*empty|full|linspace|randperm)": devices,
+    r"aten\.(scaled_dot|mv|addmv|linalg|bilinear|cross|dot|index_put|scatter)": autocast_operators,
+    r"^safetensors": safetensors_files,
     r"DistributedDataParallel": ddp_gradient,
     r"dynamo_bridge|_run_cached_graph": compiled,
     r"zero_redundancy_optimizer": zero_state,

@@ -21,13 +21,19 @@ if _starts_on_xla():
     _versions.require_supported_torch()
     from torch_xla_ext.accelerate import (  # noqa: F401
         barriers,
+        checkpoints,
         loader,
         operations,
         optimizers,
+        precision,
         trainer,
+        trainer_checkpoints,
         training,
     )
     from torch_xla_ext.bootstrap import chips as _chips
+    from torch_xla_ext.patches import autocast as _autocast  # noqa: F401
+    from torch_xla_ext.patches import safetensors as _safetensors  # noqa: F401
 
     _chips.assign()  # `set_seed` opens the device, and often comes before `Accelerator()`.
+    _registry.install(_registry.When.FIRST_USE)  # Under SPMD no group is made.
     _registry.install(_registry.When.ACCELERATE)

@@ -3,9 +3,9 @@
 A rendezvous is a device collective, which has no deadline and cannot name a missing rank.
 """
 
-import os
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from torch_xla_ext.accelerate.state import alone, group
 from torch_xla_ext.patches.registry import When, patch
 
 _Original = Callable[..., Any]
-_saving_alone = False
+_skipping = False
 
 
 @patch(
@@ -33,43 +33,29 @@ def _rendezvous(original: _Original, tag: str, *args: Any, **kwargs: Any) -> Any
     if args or kwargs or not caller.startswith("transformers.") or alone():
         return original(tag, *args, **kwargs)
     torch_xla.sync()
-    if not _saving_alone:
+    if not _skipping:
         dist.barrier(group())
     return [b""] * group().size()
 
 
-@patch(
-    "transformers.integrations.tpu:save_tpu_checkpoint",
-    When.TRAINER,
-    "As under DDP, one rank can save a model that is not sharded without the others",
-    "model args accelerator processing_class is_fsdp_xla_v1_enabled output_dir",
-    "makedirs rendezvous",
-)
-def _save_model(
-    original: _Original,
-    model: Any,
-    args: Any,
-    accelerator: Any,
-    processing_class: Any,
-    is_fsdp_xla_v1_enabled: bool,
-    output_dir: str | None = None,
-) -> None:
-    global _saving_alone
-    # The ranks would meet only to wait for this folder.
-    os.makedirs(args.output_dir if output_dir is None else output_dir, exist_ok=True)
-    _saving_alone = not is_fsdp_xla_v1_enabled
+@contextlib.contextmanager
+def skipped() -> Iterator[None]:
+    """In this block transformers' ranks do not wait for each other, so one may run it alone."""
+    global _skipping
+    before, _skipping = _skipping, True
     try:
-        original(model, args, accelerator, processing_class, is_fsdp_xla_v1_enabled, output_dir)
+        yield
     finally:
-        _saving_alone = False
+        _skipping = before
 
 
 @patch(
-    "transformers.trainer_pt_utils:nested_gather",
+    "transformers.trainer_pt_utils:nested_xla_mesh_reduce",
     When.TRAINER,
     "Gathers in the xlax group",
-    "tensors",
-    "nested_xla_mesh_reduce",
+    "tensors name",
+    "mesh_reduce",
+    feature="transformers.trainer:Trainer.train",
 )
-def _nested_gather(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(tensors, *args, **kwargs) if tensors is None or alone() else gather(tensors)
+def _nested_gather(original: _Original, tensors: Any, name: str) -> Any:
+    return original(tensors, name) if alone() else gather(tensors)

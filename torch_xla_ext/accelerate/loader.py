@@ -25,6 +25,7 @@ from torch_xla_ext.utils.prefetched_loader import PrefetchedLoader
 _Original = Callable[..., Any]
 _END = object()
 _MODULE = "accelerate.data_loader"
+_PREPARE = f"{_MODULE}:prepare_data_loader"
 _RELIED_ON = "Not changed, only checked: the prepared loader relies on its form"
 
 
@@ -59,7 +60,7 @@ def _prepare_for_accelerator(
 
 
 @patch(
-    f"{_MODULE}:prepare_data_loader",
+    _PREPARE,
     When.ACCELERATE,
     "Shards the loader as on other devices",
     "dataloader device",
@@ -85,6 +86,7 @@ def _prepare(
     "Leaves the random generators to accelerate's own loader",
     "self dataloader device",
     "rng_types",
+    feature=_PREPARE,
 )
 def _wrap(original: _Original, self: Any, dataloader: Any, device: torch.device) -> None:
     MpDeviceLoader.__init__(self, dataloader, device)
@@ -97,6 +99,7 @@ def _wrap(original: _Original, self: Any, dataloader: Any, device: torch.device)
     "Prefetches beneath accelerate's loader, so that it knows which batch is the last",
     "self",
     "synchronize_rng_states",
+    feature=_PREPARE,
 )
 def _iterate(original: _Original, self: Any) -> Iterator[Any]:
     inner, sharding = self.dataloader, xla.input_sharding(self)
@@ -141,6 +144,7 @@ def _iterate(original: _Original, self: Any) -> Iterator[Any]:
     When.ACCELERATE,
     "Gives it `dataset`, `state_dict` and the rest, which `save_state` needs",
     how=add_getattr,
+    feature=_PREPARE,
 )
 def _forward(self: Any, name: str) -> Any:
     if name.startswith("_"):
@@ -155,6 +159,13 @@ for _name in ("DataLoaderShard", "DataLoaderDispatcher"):
         _RELIED_ON,
         "self",
         "base_dataloader end_of_dataloader",
+        feature=_PREPARE,
     )
 for _name in ("_add_dataloader", "_remove_dataloader"):
-    patch(f"accelerate.state:GradientState.{_name}", When.ACCELERATE, _RELIED_ON, "self dataloader")
+    patch(
+        f"accelerate.state:GradientState.{_name}",
+        When.ACCELERATE,
+        _RELIED_ON,
+        "self dataloader",
+        feature=_PREPARE,
+    )

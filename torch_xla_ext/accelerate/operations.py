@@ -16,7 +16,14 @@ _MODULE = "accelerate.utils.operations"
 _WHY = "Runs in the xlax group, with the results that it has on GPUs"
 
 
-@patch(f"{_MODULE}:_tpu_gather", When.ACCELERATE, _WHY, "tensor", "xm all_gather")
+@patch(
+    f"{_MODULE}:_tpu_gather",
+    When.ACCELERATE,
+    _WHY,
+    "tensor",
+    "xm all_gather",
+    feature=f"{_MODULE}:gather",
+)
 def _gather_tensors(original: _Original, tensor: Any) -> Any:
     def join(part: torch.Tensor) -> torch.Tensor:
         part = part.detach() if part.ndim else part.detach()[None]
@@ -29,7 +36,14 @@ def _gather_tensors(original: _Original, tensor: Any) -> Any:
     return recursively_apply(join, tensor, error_on_other_type=True)
 
 
-@patch(f"{_MODULE}:_tpu_broadcast", When.ACCELERATE, _WHY, "tensor src name", "mesh_reduce")
+@patch(
+    f"{_MODULE}:_tpu_broadcast",
+    When.ACCELERATE,
+    _WHY,
+    "tensor src name",
+    "mesh_reduce",
+    feature=f"{_MODULE}:broadcast",
+)
 def _broadcast(original: _Original, tensor: Any, src: int = 0, name: str = "") -> Any:
     def broadcast(part: torch.Tensor) -> torch.Tensor:
         if not alone():

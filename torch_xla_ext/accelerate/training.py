@@ -1,12 +1,13 @@
 """Keeps the ranks' models equal, as DistributedDataParallel does on other devices.
 
-On XLA accelerate wraps no model. It averages gradients when they are clipped or the optimizer
-steps, and so do we: once for each accumulation window, with xlax.
+On XLA accelerate wraps no model. So `accelerator.backward` averages the gradients, once for each
+accumulation window. Those that come about in another way are averaged when they are clipped, or
+when the optimizer steps.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,10 +26,61 @@ _ACCELERATOR = "accelerate.accelerator:Accelerator"
 replicas = Replicas(group)
 # The optimizers whose prepared wrapper is taking a step, and so averages for them.
 _stepping: list[Any] = []
+# The models for which `no_sync` is open.
+_held: list[torch.nn.Module] = []
 
 
 def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for part in optimizer.param_groups for parameter in part["params"]]
+
+
+def _listed(parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+
+
+def _prepared_parameters(accelerator: Any) -> list[torch.Tensor]:
+    """Ranks compare parameters by position, and this order is the same on all of them."""
+    models = [model for model in accelerator._models if model in replicas]
+    in_models = [parameter for model in models for parameter in model.parameters()]
+    return in_models + [p for each in accelerator._optimizers for p in _parameters_of(each)]
+
+
+def _step_syncs() -> bool:
+    state = GradientState()
+    return bool(state.sync_gradients or state.plugin_kwargs.get("sync_each_batch"))
+
+
+def _due_now(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those of the parameters whose gradients DDP would average in a backward pass made now."""
+    if not _step_syncs():
+        return []
+    held = {parameter for model in _held for parameter in model.parameters()}
+    return [parameter for parameter in replicas.replicated(parameters) if parameter not in held]
+
+
+@patch(f"{_ACCELERATOR}.no_sync", When.ACCELERATE, "Keeps `backward` from averaging", "self model")
+def _no_sync(original: _Original, self: Any, model: Any) -> Iterator[None]:
+    # `accumulate` may be given anything, which accelerate then ignores.
+    _held.append(model if isinstance(model, torch.nn.Module) else torch.nn.Module())
+    try:
+        yield from original(self, model)
+    finally:
+        _held.pop()
+
+
+@patch(
+    f"{_ACCELERATOR}.backward",
+    When.ACCELERATE,
+    "Averages the gradients on a step that syncs, as DDP does",
+    "self loss",
+    "backward gradient_accumulation_steps",
+)
+def _backward(original: _Original, self: Any, loss: Any, **kwargs: Any) -> Any:
+    result = original(self, loss, **kwargs)
+    if not alone() and (due := _due_now(_prepared_parameters(self))):
+        with scheduler.region():
+            replicas.gradients.average(due, occasion="backward")
+    return result
 
 
 @contextlib.contextmanager
@@ -60,9 +112,7 @@ def _followed_by(closure: Any, action: Callable[[], None]) -> Any:
 def _step(original: _Original, self: Any, closure: Any = None) -> Any:
     if alone():
         return original(self, closure)
-    state = self.gradient_state
-    due = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch")
-    parameters = _parameters_of(self) if due else []
+    parameters = _parameters_of(self) if _step_syncs() else []
     equalize = functools.partial(replicas.equalize, replicas.owning(parameters), parameters)
     # The update joins the average's graph, unless a closure runs between them: it may read a
     # tensor on one rank alone, and so must find no collective pending.
@@ -100,17 +150,13 @@ def _before_any_step(
 @contextlib.contextmanager
 def _clipping(accelerator: Any, parameters: Any) -> Iterator[list[torch.Tensor]]:
     """Average the gradients in one graph with the block, which gets the parameters as a list."""
-    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    parameters = _listed(parameters)
     if alone():
         yield parameters
         return
-    # Ranks compare by position, and a script's own list may differ between them.
-    models, optimizers = accelerator._models, accelerator._optimizers
-    known: list[torch.Tensor] = []
-    known += [p for model in models if model in replicas for p in model.parameters()]
-    known += [p for optimizer in optimizers for p in _parameters_of(optimizer)]
+    known = replicas.replicated(_prepared_parameters(accelerator) + parameters)
     with scheduler.region(), _without_accelerates_average():
-        replicas.gradients.average(replicas.replicated(known + parameters), only=parameters)
+        replicas.gradients.average(known, parameters, "clipping")
         yield parameters
     replicas.gradients.mark_averaged(parameters)
 
@@ -143,6 +189,36 @@ def _clip_norm(
 def _clip_value(original: _Original, self: Any, parameters: Any, clip_value: float) -> Any:
     with _clipping(self, parameters) as listed:
         return original(self, listed, clip_value)
+
+
+def _clip_with_torch(original: _Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    # One rank may call this alone for the norm, so ranks meet only if something is left to average.
+    parameters = _listed(parameters)
+    if not (models := replicas.owning(filter(xla.holds, parameters))):
+        return original(parameters, *args, **kwargs)
+    gradients = replicas.gradients
+    with scheduler.region():
+        if gradients.any_local(due := _due_now(parameters)):
+            known = [parameter for model in models for parameter in model.parameters()]
+            gradients.average(replicas.replicated(known + due), due, "clipping")
+        stay_equal = not gradients.any_local(parameters)
+        result = original(parameters, *args, **kwargs)
+    if stay_equal:
+        gradients.mark_averaged(parameters)
+    return result
+
+
+for _target in [
+    "torch.nn.utils.clip_grad:clip_grad_norm_",
+    "torch.nn.utils.clip_grad:clip_grad_value_",
+    "torch_xla._patched_functions:clip_grad_norm_",
+]:
+    patch(
+        _target,
+        When.FIRST_MODEL,
+        "Averages a prepared model's gradients first, if a plain `loss.backward()` made them",
+        "parameters",
+    )(_clip_with_torch)
 
 
 @patch(

@@ -3,12 +3,13 @@
 A module adds to the list with `@patch(...)`. docs/patches.md is written from it.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
+import importlib
 import inspect
 import pkgutil
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,7 +21,8 @@ SUPPORTED = {
     "torch": "2.9",
     "torch_xla": "2.9",
     "accelerate": "1.10 to 1.16",
-    "transformers": "5.27",
+    "transformers": "4.57 and 5.27",
+    "safetensors": "0.8",
     "lightning": "2.6",
     "lightning_fabric": "2.6",
     "pytorch_lightning": "2.6",
@@ -36,6 +38,10 @@ class When(enum.Enum):
     FIRST_MODEL = "When accelerate first prepares a model on several ranks"
     TRAINER = "When a `Trainer` is first made"
     LIGHTNING = "On `import torch_xla_ext.lightning`"
+
+
+# Where a redirected function keeps the code that it came with, for a second patch to check.
+_FIRST_CODE = "_xlax_first_code"
 
 
 def _trampoline(*args: Any, _replacement: Callable[..., Any], **kwargs: Any) -> Any:
@@ -55,6 +61,7 @@ def redirect(target: str, replacement: Callable[..., Any]) -> None:
     )
     original.__kwdefaults__ = function.__kwdefaults__
     function.__signature__ = inspect.signature(function)
+    vars(function).setdefault(_FIRST_CODE, code)
     function.__code__ = _trampoline.__code__.replace(co_name=name, co_freevars=code.co_freevars)
     function.__defaults__ = None
     function.__kwdefaults__ = {"_replacement": functools.partial(replacement, original)}
@@ -82,9 +89,17 @@ def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*nested)
 
 
+def _always(*args: Any, **kwargs: Any) -> bool:
+    return True
+
+
 @dataclasses.dataclass
 class Patch:
-    """`how(target, replacement)` installs it. One without a replacement only checks its target."""
+    """`how(target, replacement)` installs it. One without a replacement only checks its target.
+
+    If the target has another form, installing raises, unless the patch serves a `feature`. Then the
+    calls of that function raise instead, and a program that makes none runs on.
+    """
 
     target: str  # "module:name"
     when: When
@@ -93,17 +108,27 @@ class Patch:
     names: str = ""  # Its code must use all of these.
     how: Callable[[str, Any], None] = redirect
     on_import: bool = False  # After `when`, it also waits for the program to import its module.
+    feature: str = ""  # "module:name" of the function through which a program needs the patch.
+    concerns: Callable[..., bool] = _always  # Whether a call of the feature needs it.
     replacement: Callable[..., Any] | None = None
     installed: bool = False
 
-    def check(self) -> None:
-        if fault := self._fault():
-            package = self.target.partition(":")[0].partition(".")[0]
-            raise ImportError(
-                f"torch_xla_ext supports {package} {SUPPORTED[package]}, but in {package} "
-                f"{sys.modules[package].__version__} {self.target.replace(':', '.')} {fault}. "
-                "Install a supported version, and let nothing else replace that function."
-            )
+    def __post_init__(self) -> None:
+        # torch and torch_xla are pinned, but these packages come in versions that nobody checked.
+        if self.when in (When.ACCELERATE, When.TRAINER):
+            self.feature = self.feature or self.target
+
+    def misfit(self) -> str | None:
+        """The message of the error, if the target is not of the form that the patch expects."""
+        if not (fault := self._fault()):
+            return None
+        package = self.target.partition(":")[0].partition(".")[0]
+        found = getattr(importlib.import_module(package), "__version__", "of an unknown version")
+        return (
+            f"torch_xla_ext supports {package} {SUPPORTED[package]}, but in {package} {found} "
+            f"{self.target.replace(':', '.')} {fault}. Install a supported version, and let "
+            "nothing else replace that function."
+        )
 
     def _fault(self) -> str | None:
         try:
@@ -114,7 +139,8 @@ class Patch:
                 names, found = set(), [argument.name for argument in schema.arguments]
             else:
                 function = inspect.unwrap(function)
-                names, found = _names(function.__code__), [*inspect.signature(function).parameters]
+                names = _names(getattr(function, _FIRST_CODE, function.__code__))
+                found = [*inspect.signature(function).parameters]
         except (AttributeError, ImportError):
             return "is missing"
         if found[: len(expected)] != expected:
@@ -125,6 +151,16 @@ class Patch:
     def apply(self) -> None:
         if self.replacement:
             self.how(self.target, self.replacement)
+
+    def disable_feature(self, misfit: str) -> None:
+        def guarded(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self.concerns(*args, **kwargs):
+                raise ImportError(f"{self.feature.partition(':')[2]} cannot run on XLA. {misfit}")
+            return original(*args, **kwargs)
+
+        # A program cannot use a feature that this version of the package lacks.
+        with contextlib.suppress(AttributeError, ImportError):
+            redirect(self.feature, guarded)
 
 
 PATCHES: list[Patch] = []
@@ -142,14 +178,20 @@ def patch(*fields: Any, **more: Any) -> Callable[[F], F]:
 
 
 def _install_now(patches: list[Patch], _module: object = None) -> None:
-    for each in patches:
-        each.check()
-    for each in patches:
-        each.apply()
+    misfits = [(each, each.misfit()) for each in patches]
+    for each, misfit in misfits:
+        if misfit and not each.feature:
+            raise ImportError(misfit)
+    for each, misfit in misfits:
+        if not misfit:
+            each.apply()
+    for each, misfit in misfits:
+        if misfit:
+            each.disable_feature(misfit)
 
 
 def install(when: When) -> None:
-    """Install all the patches that are due now, or none. A second call does nothing."""
+    """Install all the patches that are due now, or raise and install none. Each is tried once."""
     due = [each for each in PATCHES if each.when is when and not each.installed]
     _install_now([each for each in due if not each.on_import])
     for each in due:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Literal, get_args
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,10 @@ def by_kind(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
     return list(kinds.values())
 
 
+# The calls in which gradients are averaged. All ranks must be in the same one.
+Occasion = Literal["backward", "clipping", "step"]
+
+
 class Gradients:
     def __init__(self, group: Callable[[], dist.ProcessGroup]) -> None:
         self._group = group
@@ -27,19 +32,31 @@ class Gradients:
     def _is_local(self, gradient: torch.Tensor | None) -> bool:
         return gradient is not None and self._averaged.get(gradient) != autograd.version(gradient)
 
+    def any_local(self, parameters: Iterable[torch.Tensor]) -> bool:
+        """Whether this rank has changed any of their gradients since they were averaged."""
+        return any(self._is_local(parameter.grad) for parameter in parameters)
+
     def mark_averaged(self, parameters: Iterable[torch.Tensor]) -> None:
         for parameter in parameters:
             if parameter.grad is not None:
                 self._averaged[parameter.grad] = autograd.version(parameter.grad)
 
     def _due(
-        self, parameters: Sequence[torch.Tensor], chosen: set[torch.Tensor]
+        self, parameters: Sequence[torch.Tensor], chosen: set[torch.Tensor], occasion: Occasion
     ) -> list[torch.Tensor]:
         """The chosen parameters for which any rank has a gradient of its own."""
         flags = [(self._is_local(p.grad), p in chosen, p not in chosen) for p in parameters]
-        votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        where = [occasion == each for each in get_args(Occasion)]
+        votes = torch.tensor([where, *flags], dtype=torch.uint8, device="cpu")
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._group())
-        local, taken, left = votes.bool().unbind(1)
+        if len(met := list(itertools.compress(get_args(Occasion), votes[0].tolist()))) > 1:
+            raise RuntimeError(
+                "Every rank must average its gradients at the same point, but the ranks are at "
+                f"{' and '.join(met)} (rank {self._group().rank()} is at {occasion}). Call "
+                "backward, clip and step equally often on all ranks, and put a backward pass "
+                "that only some ranks make in no_sync(model)."
+            )
+        local, taken, left = votes[1:].bool().unbind(1)
         if disputed := int((taken & left).sum()):
             raise ValueError(
                 f"Every rank must clip the same parameters, but only some ranks passed {disputed} "
@@ -50,7 +67,10 @@ class Gradients:
         return list(itertools.compress(parameters, (local & taken).tolist()))
 
     def average(
-        self, parameters: Sequence[torch.Tensor], only: Collection[torch.Tensor] | None = None
+        self,
+        parameters: Sequence[torch.Tensor],
+        only: Collection[torch.Tensor] | None = None,
+        occasion: Occasion = "step",
     ) -> None:
         """All ranks list the same parameters in one order. One without a gradient counts as zero.
 
@@ -59,7 +79,7 @@ class Gradients:
         if not parameters:
             return
         chosen, gradients = set(parameters if only is None else only), []
-        for parameter in self._due(parameters, chosen):
+        for parameter in self._due(parameters, chosen, occasion):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)

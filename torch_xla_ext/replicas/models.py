@@ -1,5 +1,6 @@
 """The models of which each rank holds a copy, and the state that they take from rank 0."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -18,6 +19,15 @@ def _ignored_by_ddp(model: Module) -> list[torch.Tensor]:
         return []
     named = (*model.named_parameters(), *model.named_buffers())
     return [tensor for name, tensor in named if name in names]
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Importing it takes a second.
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def _is_shard(parameter: torch.Tensor) -> bool:
+    return xla.is_fsdp_shard(parameter) or is_dtensor(parameter)
 
 
 def _movable(tensor: torch.Tensor) -> bool:
@@ -39,7 +49,7 @@ class Replicas:
     def add(self, model: Module, broadcast_buffers: bool) -> None:
         """Give the model rank 0's state, as DistributedDataParallel does when it wraps one."""
         # As with torch's FSDP, the buffers of a sharded model go their own ways after the start.
-        is_sharded = any(map(xla.is_fsdp_shard, model.parameters()))
+        is_sharded = any(map(_is_shard, model.parameters()))
         self._models[model] = broadcast_buffers and not is_sharded
         with scheduler.region():
             for parameter in filter(_movable, self.replicated(model.parameters())):
@@ -55,7 +65,7 @@ class Replicas:
     def replicated(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         """Each of the parameters once, without those that are meant to differ between ranks."""
         ignored = {tensor for model in self._models for tensor in _ignored_by_ddp(model)}
-        return [p for p in dict.fromkeys(parameters) if not (p in ignored or xla.is_fsdp_shard(p))]
+        return [p for p in dict.fromkeys(parameters) if not (p in ignored or _is_shard(p))]
 
     def equalize(self, models: Sequence[Module], others: Sequence[torch.Tensor] = ()) -> None:
         """Average the gradients, and copy rank 0's buffers.

@@ -9,10 +9,12 @@ from torch_xla_ext.utils import versions
 def declare_group_patches() -> None:
     """These modules import torch_xla, so they load only once the device or a group is wanted."""
     from torch_xla_ext.patches import (  # noqa: F401
+        autocast,
         distributed,
         functional,
         local_rank,
         reads,
+        safetensors,
         saving,
         spmd,
         steps,

@@ -1,0 +1,48 @@
+"""Makes accelerate write from XLA the files that it writes from a GPU, and read them back."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.utils import clean_state_dict_for_safetensors
+
+from torch_xla_ext._compat import xla
+from torch_xla_ext.patches.registry import When, patch
+
+_Original = Callable[..., Any]
+_SAVE = "accelerate.utils.other:save"
+
+
+@patch(
+    "accelerate.utils.modeling:id_tensor_storage",
+    When.ACCELERATE,
+    "Finds tied XLA tensors by their ids, since they have no address",
+    "tensor",
+    "data_ptr",
+    feature=_SAVE,
+)
+def _identify(original: _Original, tensor: torch.Tensor) -> Any:
+    if not xla.holds(tensor):
+        return original(tensor)
+    return tensor.device, xla.tensor_id(tensor), tensor.nbytes
+
+
+@patch(
+    _SAVE,
+    When.ACCELERATE,
+    "Writes a tied weight once, without which a tied model on a CPU or GPU refuses the file",
+    "obj f save_on_each_node safe_serialization",
+    "_maybe_convert_to_cpu clean_state_dict_for_safetensors",
+)
+def _save(
+    original: _Original,
+    obj: Any,
+    f: Any,
+    save_on_each_node: bool = False,
+    safe_serialization: bool = False,
+) -> None:
+    # accelerate does this only after the copy to the host, which unties them.
+    if safe_serialization and isinstance(obj, OrderedDict):
+        obj = clean_state_dict_for_safetensors(obj.copy())
+    original(obj, f, save_on_each_node, safe_serialization)
