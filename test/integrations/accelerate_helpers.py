@@ -59,7 +59,8 @@ def reference(window, clip=None):
     return model.state_dict()
 
 
-def train(accelerator, window, clip=None):
+def train(accelerator, window, clip=None, clipper=None, backward=None):
+    """`clipper` has the function named `clip`."""
     accelerator.gradient_accumulation_steps = window
     model = new_model(accelerator.process_index)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5, fused=True)
@@ -68,9 +69,9 @@ def train(accelerator, window, clip=None):
     for epoch in range(2):
         for batch in loader:
             with accelerator.accumulate(model):
-                accelerator.backward(model(batch).square().mean())
+                (backward or accelerator.backward)(model(batch).square().mean())
                 if clip and accelerator.sync_gradients:
-                    norm = getattr(accelerator, clip)(model.parameters(), 0.5)
+                    norm = getattr(clipper or accelerator, clip)(model.parameters(), 0.5)
                     if norm is not None and accelerator.is_main_process:
                         assert norm.item() > 0  # A read on one rank must not hang.
                 optimizer.step()

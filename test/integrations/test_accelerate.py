@@ -211,6 +211,8 @@ def test_accelerates_own_tests_that_it_skips_on_xla(rank, world):
     test_ops.test_gather_object(NotXla())
     test_ops.test_op_checker(NotXla())
     test_sync.test_dataloader_break()
+    test_sync.test_distributed_sync(Accelerator())
+    test_sync.test_gradient_accumulation()
     test_script.central_dl_preparation_check()
     test_script.custom_sampler_check()
     test_script.check_seedable_sampler()
@@ -219,20 +221,19 @@ def test_accelerates_own_tests_that_it_skips_on_xla(rank, world):
         test_sync.test_gradient_accumulation_with_opt_and_scheduler(split, dispatch, each)
 
 
-@pytest.mark.parametrize(
-    "change, fault",
-    [
-        ("del operations._tpu_broadcast", "_tpu_broadcast is missing"),
-        ("operations.reduce = lambda tensor, op: 0", r"reduce takes \(tensor, op\) where"),
-        ("operations._tpu_gather = lambda tensor: 0", "_tpu_gather does not use all_gather, xm"),
-    ],
-)
-def test_an_unknown_accelerate_is_refused_and_left_alone(change, fault):
-    def check(rank, world):
-        exec(change, {"operations": accelerate.utils.operations})
-        code = PartialState.__init__.__code__
-        with pytest.raises(ImportError, match=f"supports accelerate 1.10 to 1.16, but .*{fault}"):
-            patch()
-        assert PartialState.__init__.__code__ is code
-
-    run_ranks(check, 1, backend=None, by_ordinal=True)
+@on_ranks(backend=None, by_ordinal=True)
+def test_a_function_of_an_unknown_form_fails_only_what_needs_it(rank, world):
+    operations = accelerate.utils.operations
+    del operations._tpu_broadcast
+    operations.reduce = lambda tensor, op: 0
+    operations._tpu_gather = lambda tensor: 0
+    torch.testing.assert_close(train(start(), 1), reference(1))
+    assert gather_object([rank]) == [0, 1]
+    for name, fault in {
+        "broadcast": "_tpu_broadcast is missing",
+        "reduce": r"reduce takes \(tensor, op\) where",
+        "gather": "_tpu_gather does not use all_gather, xm",
+    }.items():
+        words = f"^{name} cannot run on XLA.* supports accelerate 1.10 to 1.16, but .*{fault}"
+        with pytest.raises(ImportError, match=words):
+            getattr(operations, name)(torch.ones(1))

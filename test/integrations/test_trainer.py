@@ -187,7 +187,7 @@ def patched_arguments(world, **options):
 def test_main_process_first_holds_the_others_back(rank, world):
     settings = patched_arguments(world)
     with settings.main_process_first():
-        assert (shared_dir() / "first").exists() == (rank == 1)
+        assert (shared_dir() / "first").exists() == (settings.local_process_index == 1)
         time.sleep(0.2)
         (shared_dir() / "first").touch()
 
@@ -230,14 +230,13 @@ def test_main_process_first_has_a_deadline(rank, world):
         assert caught.value.culprits == [0]
 
 
-def test_an_unknown_trainer_is_refused():
-    def check(rank, world):
-        importlib.import_module("torch_xla_ext.accelerate")
-        Trainer.evaluation_loop = lambda self, batches: None
-        with pytest.raises(ImportError, match=r"supports transformers 5.27, .*evaluation_loop"):
-            Trainer(classifier(), arguments(shared_dir(), world))
-
-    run_ranks(check, 1, backend=None, by_ordinal=True)
+@on_ranks(1, backend=None, by_ordinal=True)
+def test_an_unknown_trainer_fails_only_in_the_method_that_differs(rank, world):
+    Trainer.evaluation_loop = lambda self, batches: None
+    trainer = Trainer(classifier(), patched_arguments(world))
+    trainer.save_model()
+    with pytest.raises(ImportError, match=r"supports transformers 4.57 and 5.27, .*evaluation_loop"):
+        trainer.evaluate(EVAL_ROWS)
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Run a script on several ranks with torchrun, whose flags all apply.
 
-If the script imports accelerate, that uses xlax. With no PJRT_DEVICE and no TPU, the device is
-MULTICPU. The exit code is that of the rank that failed.
+If the script imports accelerate or Lightning, that uses xlax. With no PJRT_DEVICE and no TPU, the
+device is MULTICPU. The exit code is that of the rank that failed.
 """
 
 import argparse

@@ -13,6 +13,10 @@ from typing import Any
 _AFTER_IMPORT = {
     "torch_xla": lambda: importlib.import_module("torch_xla_ext.bootstrap.chips").assign(),
     "accelerate": lambda: importlib.import_module("torch_xla_ext.accelerate"),
+    **dict.fromkeys(
+        ("lightning", "lightning_fabric", "pytorch_lightning"),
+        lambda: importlib.import_module("torch_xla_ext.lightning"),
+    ),
 }
 
 
