@@ -93,6 +93,34 @@ def test_a_module_runs(tmp_path):
     assert code == 0 and "running __main__\n" in output
 
 
+@pytest.mark.parametrize("name", ["lightning", "lightning_fabric", "pytorch_lightning"])
+def test_importing_lightning_imports_its_patches(tmp_path, name):
+    # Stand-ins for both, since the real ones take long to import.
+    script(tmp_path, "", f"{name}.py")
+    (tmp_path / "torch_xla_ext").mkdir()
+    script(tmp_path / "torch_xla_ext", "", "__init__.py")
+    script(tmp_path / "torch_xla_ext", "print('patched')", "lightning.py")
+    code, output = forked("-n", 1, script(tmp_path, f"print('before'); import {name}"))
+    assert code == 0 and "before\npatched\n" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lightning", "lightning_fabric"])
+def test_an_unmodified_fabric_script(tmp_path, name):
+    path = script(
+        tmp_path,
+        f"""
+        import torch
+        from {name} import Fabric
+        fabric = Fabric(devices=2)
+        fabric.launch()
+        total = fabric.all_reduce(torch.ones(1, device=fabric.device), reduce_op="sum")
+        fabric.print(torch.distributed.get_backend(), total.device.type, total.item())
+        """,
+    )
+    assert "xlax xla 2.0\n" in run(XLAX, "run", "-n", 2, path).stdout
+
+
 def test_a_tpu_that_is_present_is_chosen(tmp_path, monkeypatch):
     monkeypatch.setattr("torch_xla._found_libtpu", True)
     monkeypatch.setattr("torch_xla._internal.tpu.num_available_chips", lambda: 4)

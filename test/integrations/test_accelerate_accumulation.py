@@ -85,7 +85,7 @@ BY_HAND = {
 def test_a_script_that_also_averages_by_hand(rank, world, name):
     (accelerator, model, optimizer), whole = prepared(), new_model(0)
     accelerator.backward(model(INPUTS[rank::2].to("xla")).square().mean())
-    BY_HAND[name](optimizer)
+    BY_HAND[name](optimizer.optimizer if name != "dist" else optimizer)  # `xm` takes no wrapper.
     whole(INPUTS).square().mean().backward()
     torch.optim.SGD(whole.parameters(), lr=0.05).step()
     torch.testing.assert_close(model.state_dict(), whole.state_dict(), check_device=False)

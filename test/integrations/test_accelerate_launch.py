@@ -1,4 +1,4 @@
-"""accelerate's own test scripts, its launchers, and its oldest supported release."""
+"""accelerate's own test scripts, its launchers, and the oldest supported releases."""
 
 import importlib
 import os
@@ -15,6 +15,7 @@ from harness import ROOT, free_port, python, run, run_ranks, shared_dir
 
 BIN = Path(sys.executable).parent
 OLDEST = Path(sys.prefix, "for-tests", "accelerate")  # `make test` installs it.
+TRANSFORMERS_4 = OLDEST.with_name("transformers")
 
 
 def own_script(package, name, folder):
@@ -40,8 +41,10 @@ def test_the_oldest_releases_own_script(name, tmp_path):
     assert SCRIPTS[name] in own_script(OLDEST, name, tmp_path)
 
 
-def with_oldest(*arguments):
-    env = {"PYTHONPATH": OLDEST, "EXPECTED_ACCELERATE": "1.10.1"}
+def with_oldest(*arguments, folder=OLDEST):
+    versions = {OLDEST: {"EXPECTED_ACCELERATE": "1.10.1"}}
+    versions[TRANSFORMERS_4] = {"EXPECTED_TRANSFORMERS": "4.57.6"}
+    env = {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", **versions[folder]}
     python("-m", "pytest", "-p", "no:cacheprovider", *arguments, cwd=ROOT, env=env, deadline=600)
 
 
@@ -57,9 +60,49 @@ def test_the_oldest_release():
 def test_the_oldest_release_with_training_and_notebooks():
     with_oldest(
         "test/integrations/test_accelerate_training.py",
+        "test/integrations/test_accelerate_checkpoints.py",
+        "test/integrations/test_accelerate_tpu.py",
         "test/integrations/test_trainer.py",
         f"{__file__}::test_notebook_launcher",
     )
+
+
+def test_transformers_4():
+    with_oldest("test/integrations/test_finetuning.py", "-k", "best_model", folder=TRANSFORMERS_4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["finetuning", "trainer", "accelerate_checkpoints", "accelerate_tpu"]
+)
+def test_transformers_4_with_the_other_tests(name):
+    with_oldest(f"test/integrations/test_{name}.py", folder=TRANSFORMERS_4)
+
+
+JOB = """
+import torch_xla_ext.accelerate
+from accelerate import Accelerator
+it = Accelerator()
+it.print(it.num_processes, it.mixed_precision)
+"""
+
+
+def launched(folder, *flags, **settings):
+    (folder / "job.py").write_text(JOB)
+    command = [BIN / "accelerate", "launch", f"--main_process_port={free_port()}", *flags, "job.py"]
+    return run(*command, cwd=folder, env={"HF_HOME": folder}, **settings)
+
+
+def test_accelerate_launch_does_not_run_one_process_for_two(tmp_path):
+    done = launched(tmp_path, "--num_processes=2", code=1)
+    assert "Run `xlax run -n N script.py`, or add --multi_gpu" in done.stderr and not done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "flags"), [(1, []), (2, ["--multi_gpu"])])
+def test_accelerate_launch(tmp_path, count, flags):
+    done = launched(tmp_path, f"--num_processes={count}", "--mixed_precision=bf16", *flags)
+    assert done.stdout == f"{count} bf16\n"
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 import time
 
@@ -136,7 +137,8 @@ def language_model_training(folder, rank, world):
 def on_cpu(tmp_path_factory):
     """From a process without XLA, in which the import must change nothing."""
     folder = tmp_path_factory.mktemp("cpu")
-    python(__file__, folder, env={"USE_TORCH_XLA": "0", "PYTHONPATH": ROOT / "test"})
+    paths = os.pathsep.join(filter(None, [str(ROOT / "test"), os.environ.get("PYTHONPATH")]))
+    python(__file__, folder, env={"USE_TORCH_XLA": "0", "PYTHONPATH": paths})
     return json.loads((folder / "results.json").read_text())
 
 
@@ -235,7 +237,9 @@ def test_an_unknown_trainer_fails_only_in_the_method_that_differs(rank, world):
     Trainer.evaluation_loop = lambda self, batches: None
     trainer = Trainer(classifier(), patched_arguments(world))
     trainer.save_model()
-    with pytest.raises(ImportError, match=r"supports transformers 4.57 and 5.27, .*evaluation_loop"):
+    with pytest.raises(
+        ImportError, match=r"supports transformers 4.57 and 5.27, .*evaluation_loop"
+    ):
         trainer.evaluate(EVAL_ROWS)
 
 

@@ -1,0 +1,81 @@
+"""A tiny language model for Trainer on 2 ranks, and a plain loop on the CPU to compare it with."""
+
+import os
+
+import torch
+import transformers
+
+from accelerate_helpers import patch
+from harness import compiles, executions, shared_dir
+
+# test_accelerate_launch.py runs these tests again with an earlier release first on the path.
+assert transformers.__version__ == os.environ.get("EXPECTED_TRANSFORMERS", "5.27.1")
+
+TOKENS = torch.randint(3, 16, (8, 6), generator=torch.Generator().manual_seed(2))
+ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
+
+
+def llama(seed=0, **options):
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=1,
+        num_attention_heads=2, pad_token_id=0, tie_word_embeddings=True, use_cache=False,
+        initializer_range=0.2, **options,
+    )  # fmt: skip
+    return transformers.LlamaForCausalLM(config)
+
+
+def arguments(kind=transformers.TrainingArguments, **changes):
+    """Each step takes all 8 rows: 2 ranks, 2 rows in a batch, 2 batches."""
+    patch()
+    usual = {
+        "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2, "max_steps": 4, "save_strategy": "no",
+        "learning_rate": 0.02, "adam_epsilon": 1e-3, "lr_scheduler_type": "constant",
+        "disable_tqdm": True, "report_to": [],
+    }  # fmt: skip
+    return kind(str(shared_dir() / "out"), **{**usual, **changes})
+
+
+def language_loss(model, tokens=TOKENS):
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 0.02, eps=1e-3, weight_decay=0)
+
+
+def trained_alone(model, steps, loss=language_loss):
+    """What those arguments come to in one process."""
+    optimizer = adamw(model)
+    for _ in range(steps):
+        loss(model).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def same_weights(actual, expected, tolerance=1e-4):
+    actual, expected = (getattr(x, "state_dict", lambda x=x: x)() for x in (actual, expected))
+    torch.testing.assert_close(
+        dict(actual), dict(expected), rtol=tolerance, atol=tolerance, check_device=False
+    )
+
+
+class Costs(transformers.TrainerCallback):
+    """What the last step compiled and executed."""
+
+    def __init__(self):
+        self.marks = []
+
+    def on_step_end(self, *args, **kwargs):
+        self.marks.append((compiles(), executions()))
+
+    @property
+    def compiles(self):
+        return self.marks[-1][0] - self.marks[-2][0]
+
+    @property
+    def executions(self):
+        return self.marks[-1][1] - self.marks[-2][1]
