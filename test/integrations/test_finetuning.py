@@ -55,8 +55,9 @@ def test_a_resumed_run_with_dropout_equals_the_whole_run(rank, world):
 
 
 @on_shared_ranks(backend=None, by_ordinal=True)
-def test_each_step_draws_other_random_numbers(rank, world):
+def test_each_batch_and_each_seed_draw_other_random_numbers(rank, world):
     model, drawn = llama(), []
     model.register_forward_hook(lambda *_: drawn.append(torch.rand(1, device="xla").item()))
-    Trainer(model, arguments(max_steps=2), train_dataset=ROWS).train()
-    assert len(set(drawn)) == len(drawn) == 4
+    for seed in (1, 2, 1):
+        Trainer(model, arguments(max_steps=2, seed=seed), train_dataset=ROWS).train()
+    assert len(set(drawn)) == 8 and drawn[:4] == drawn[8:]

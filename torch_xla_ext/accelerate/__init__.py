@@ -28,6 +28,7 @@ if _starts_on_xla():
         precision,
         trainer,
         trainer_checkpoints,
+        trainer_seeds,
         training,
     )
     from torch_xla_ext.bootstrap import chips as _chips

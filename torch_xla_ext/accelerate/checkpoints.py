@@ -1,5 +1,6 @@
 """Makes accelerate write from XLA the files that it writes from a GPU, and read them back."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -46,3 +47,17 @@ def _save(
     if safe_serialization and isinstance(obj, OrderedDict):
         obj = clean_state_dict_for_safetensors(obj.copy())
     original(obj, f, save_on_each_node, safe_serialization)
+
+
+@patch(
+    "accelerate.checkpointing:load_accelerator_state",
+    When.ACCELERATE,
+    'Reads to the host even with `map_location="on_device"`, which `torch.load` refuses',
+    "input_dir models optimizers schedulers dataloaders process_index scaler map_location",
+    "load_state_dict",
+)
+def _load_state(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    if call.arguments.get("map_location") == "on_device":
+        call.arguments["map_location"] = "cpu"  # `load_state_dict` copies to the device.
+    return original(*call.args, **call.kwargs)

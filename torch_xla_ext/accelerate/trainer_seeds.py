@@ -1,0 +1,72 @@
+"""Makes the device's random numbers under Trainer depend only on the seed and the step.
+
+torch_xla draws a new seed at every `sync`, and Trainer syncs when it loads, logs, evaluates and
+saves. A resumed run makes other syncs, so each step's seed is derived from the last step's alone.
+"""
+
+import random
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch_xla.core.xla_model as xm
+
+from torch_xla_ext._compat import xla
+from torch_xla_ext.patches.registry import When, patch
+
+_Original = Callable[..., Any]
+_TRAINER = "transformers.trainer:Trainer"
+_HANDLER = "transformers.trainer_callback:CallbackHandler"
+# For each Trainer's handler of callbacks, the seed with which its next step begins.
+_next_seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_SEEDS = "Gives a resumed run the dropout masks that the uninterrupted run has"
+
+
+@patch(
+    "transformers.trainer_utils:set_seed",
+    When.ACCELERATE,
+    "Seeds the XLA device too, so that `TrainingArguments.seed` governs dropout",
+    "seed",
+    "manual_seed",
+    on_import=True,
+)
+def _set_seed(original: _Original, seed: int, *args: Any, **kwargs: Any) -> None:
+    original(seed, *args, **kwargs)
+    if xla.runtime_started():  # A process that has yet to spawn its ranks must not open the device.
+        xm.set_rng_state(seed)
+
+
+@patch(f"{_HANDLER}.on_train_begin", When.TRAINER, _SEEDS, "self", feature=f"{_TRAINER}.train")
+def _begin_run(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    control = original(self, *args, **kwargs)
+    _next_seeds[self] = xm.get_rng_state()
+    return control
+
+
+@patch(f"{_HANDLER}.on_step_begin", When.TRAINER, _SEEDS, "self", feature=f"{_TRAINER}.train")
+def _begin_step(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self in _next_seeds:
+        xm.set_rng_state(_next_seeds[self])
+    control = original(self, *args, **kwargs)  # A callback may choose another seed.
+    _next_seeds[self] = random.Random(xm.get_rng_state()).getrandbits(63)
+    return control
+
+
+@patch(f"{_TRAINER}._save_rng_state", When.TRAINER, _SEEDS, "self output_dir", "get_rng_state")
+def _save_seed(original: _Original, self: Any, output_dir: str) -> None:
+    running = xm.get_rng_state()
+    xm.set_rng_state(_next_seeds.get(self.callback_handler, running))
+    try:
+        original(self, output_dir)
+    finally:
+        xm.set_rng_state(running)
+
+
+@patch(f"{_TRAINER}._load_rng_state", When.TRAINER, _SEEDS, "self checkpoint", "set_rng_state")
+def _load_seed(original: _Original, self: Any, checkpoint: str | None) -> None:
+    try:
+        original(self, checkpoint)
+    except KeyError as error:  # A checkpoint from a CPU or a GPU has no seed for XLA.
+        if error.args != ("xla",):
+            raise
+    _next_seeds[self.callback_handler] = xm.get_rng_state()
