@@ -45,6 +45,7 @@ def with_oldest(*arguments, folder=OLDEST):
     versions = {OLDEST: {"EXPECTED_ACCELERATE": "1.10.1"}}
     versions[TRANSFORMERS_4] = {"EXPECTED_TRANSFORMERS": "4.57.6"}
     env = {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", **versions[folder]}
+    env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = 1  # The newer huggingface_hub registers a plugin.
     python("-m", "pytest", "-p", "no:cacheprovider", *arguments, cwd=ROOT, env=env, deadline=600)
 
 
