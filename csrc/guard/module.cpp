@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "beacon.h"
+#include "link.h"
 #include "probe.h"
 #include "watchdog.h"
 
@@ -44,6 +45,23 @@ PYBIND11_MODULE(_native, m) {
   };
   m.def("probe", probe, py::arg("beacons"), py::arg("token"), py::arg("verdict"),
         py::arg("seconds"), py::arg("farewell") = "");
+
+  auto advance = [](Link& self, bool expected, double seconds) {
+    PyThreadState* thread = PyEval_SaveThread();
+    Link::Progress progress = self.Advance(expected, seconds);
+    PyEval_RestoreThread(thread);
+    if (progress == Link::Progress::kBroken) {
+      PyErr_SetString(PyExc_ConnectionError, self.failure().c_str());
+      throw py::error_already_set();
+    }
+    return progress == Link::Progress::kDone;
+  };
+  py::class_<Link>(m, "Link")
+      .def(py::init<int>())
+      .def("post", &Link::Post)
+      .def("advance", advance)
+      .def("take", [](Link& self) { return py::bytes(self.Take()); })
+      .def("release", &Link::Release);
 
   py::class_<Watchdog>(m, "Watchdog")
       .def(py::init<std::vector<Address>, std::vector<int>, int, std::string>())

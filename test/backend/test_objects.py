@@ -102,7 +102,7 @@ def test_sizes_up_to_a_mebibyte_compile_few_programs(rank, world):
     for call in range(50):  # Four calls each.
         lengths = [int(2 ** sizes.uniform(0, 20)) if call else 1 << 20 for _ in range(world)]
         all_four(lambda r, lengths=lengths: bytes([r]) * lengths[r], call % 2)
-    assert 0 < compiles() <= 12
+    assert 0 < compiles() <= 14
 
 
 @on_ranks(4)

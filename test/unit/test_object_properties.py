@@ -102,6 +102,13 @@ def test_pieces_cover_a_size_within_the_device_budget(size, ranks):
     )
 
 
+@given(sizes, sizes, st.integers(1, 8192))
+def test_a_first_frame_is_a_bucket_that_pads_little(a, b, ranks):
+    width = plan.first_frame(min(a, b), max(a, b), ranks)
+    assert width in plan.GATHER_BUCKETS and width * ranks <= plan.DEVICE_BYTES
+    assert width <= 4 * min(a, b) + (512 << 10)
+
+
 @given(st.lists(st.integers(0, 1 << 30), min_size=1, max_size=64))
 def test_a_plan_moves_about_twice_the_payloads_at_most(lengths):
     shared = plan.shared_size(lengths)
@@ -114,6 +121,10 @@ class ThreadWire:
 
     def __init__(self, rank, slots, barrier):
         self.rank, self.size, self._slots, self._barrier = rank, len(slots), slots, barrier
+
+    def size_range(self, size):
+        sizes = self.all_gather(np.array(size), True)
+        return int(sizes.min()), int(sizes.max())
 
     def all_gather(self, row, keep):
         self._slots[self.rank] = row

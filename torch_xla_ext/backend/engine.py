@@ -63,6 +63,7 @@ class Op(NamedTuple):
     functional: bool = False  # Whether it comes from torch's functional collectives.
     timeout: float | None = None
     refusal: str | None = None  # Why this rank wants the meeting to fail on all ranks.
+    only_agrees: bool = False  # If true, nothing is sent, and its result is the settled terms.
 
     @property
     def is_message(self) -> bool:
@@ -163,6 +164,8 @@ class Engine:
                 return self._in_background(op, call)
             if not op.is_message and (backlog := self._executor.backlog()):
                 wait_and_finish(self.guard, call, FutureFlight(backlog))
+            if op.only_agrees:
+                return Work(self._agree(op, call, fuse), call, OVER, wait_and_finish)
             flight = self._start(op, call, fuse)
             flight = self._follow(op, call, flight)
         return Work(op.result, call, flight, functools.partial(wait_and_finish, self.guard))

@@ -18,14 +18,18 @@ from torch_xla_ext.transport.transfer import Transfer
 
 Move = Callable[[Exchange], list[np.ndarray]]
 
+_NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
+
 
 class ObjectTransport:
-    """The ranks agree on the call with its first frame. `route` can keep it on the host."""
+    """The ranks agree on the call before its first frame. `route` can keep it on the host."""
 
     def __init__(self, engine: Engine, name: str, detail: str, route: Route | None) -> None:
         self.rank, self.size = engine.members.rank, engine.members.size
         self._engine, self._route = engine, route
         self._call = Call(name, call_site(), detail)
+        # The pending graph is left alone, unless a peer may be waiting for a collective in it.
+        self._flush = Flush.NOTHING if route else Flush.COLLECTIVES
 
     def run(self, move: Move, limit: int) -> list[Any]:
         engine = self._engine
@@ -76,10 +80,18 @@ class ObjectTransport:
             row.lowering,
             row.on_host,
         )
-        # The pending graph is left alone, unless a peer may be waiting for a collective in it.
-        flush = Flush.NOTHING if self._route else Flush.COLLECTIVES
-        self._call = self._engine.submit(Op(self._call, transfer, flush, self._route)).call
+        self._call = self._engine.submit(Op(self._call, transfer, self._flush, self._route)).call
         return result.numpy()
+
+    def size_range(self, size: int) -> tuple[int, int] | None:
+        if not self._engine.options.checks:
+            return None
+        slots = Transfer([_NO_BYTES], [_NO_BYTES], (size,), (size,))
+        work = self._engine.submit(
+            Op(self._call, slots, self._flush, self._route, only_agrees=True)
+        )
+        self._call, terms = work.call, work.result()
+        return terms.narrowest, terms.width
 
     def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray:
         return self._submit(ops.allgather, row, self.size * len(row), None, keep).reshape(

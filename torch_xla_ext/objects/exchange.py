@@ -17,6 +17,9 @@ class FrameTransport(Protocol):
     rank: int
     size: int
 
+    def size_range(self, size: int) -> tuple[int, int] | None:
+        """The least and the greatest of all ranks' sizes, if they are to be had for nothing."""
+
     def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray: ...
 
     def broadcast(self, row: np.ndarray, root: int, keep: bool) -> np.ndarray: ...
@@ -36,8 +39,10 @@ class _Arrival:
     """A payload that is coming in."""
 
     def __init__(self, frame: frames.Frame) -> None:
-        self.data = np.empty(frame.size, np.uint8)
-        self.put(0, np.frombuffer(frame.inline, np.uint8))
+        self.data = inline = np.frombuffer(frame.inline, np.uint8)
+        if len(inline) < frame.size:
+            self.data = np.empty(frame.size, np.uint8)
+            self.put(0, inline)
 
     def put(self, start: int, piece: np.ndarray) -> None:
         room = self.data[start : start + len(piece)]
@@ -48,10 +53,6 @@ def _piece(payload: Payload, start: int, width: int) -> np.ndarray:
     row = np.empty(width, np.uint8)
     row[payload.read(start, row.data) :] = 0
     return row
-
-
-def _beyond_frame(size: int) -> int:
-    return max(size - frames.INLINE_BYTES, 0)
 
 
 class Exchange:
@@ -73,9 +74,9 @@ class Exchange:
             text = reason.encode(errors="replace")[: frames.INLINE_BYTES]
             return [Payload([memoryview(text)])] * len(items), frames.FAILED
 
-    def _frame(self, payload: Payload, flags: int) -> np.ndarray:
-        row = np.zeros(frames.FRAME_BYTES, np.uint8)
-        frames.pack(payload, flags, row.data)
+    def _frame(self, payload: Payload, flags: int, width: int = frames.FRAME_BYTES) -> np.ndarray:
+        row = np.empty(width, np.uint8)
+        row[frames.pack(payload, flags, row.data) :] = 0
         return row
 
     def _open(self, rows: dict[int, np.ndarray]) -> list[frames.Frame]:
@@ -102,12 +103,17 @@ class Exchange:
                 arrival.put(start, row)
             start += width
 
-    def _shared(self, sizes: Sequence[int], move: Callable[[int, int], None]) -> int:
+    def _shared(
+        self,
+        sizes: Sequence[int],
+        move: Callable[[int, int], None],
+        start: int,
+        buckets: Sequence[int],
+    ) -> int:
         """Call `move(start, width)` for the pieces that all ranks move together; return the end."""
-        start = frames.INLINE_BYTES
         if max(sizes) > start:
-            shared = plan.shared_size([_beyond_frame(size) for size in sizes])
-            for width in plan.pieces(shared, self._transport.size):
+            shared = plan.shared_size([max(size - start, 0) for size in sizes])
+            for width in plan.pieces(shared, self._transport.size, buckets):
                 move(start, width)
                 start += width
         return start
@@ -116,18 +122,23 @@ class Exchange:
         """All ranks' payloads on the root, or on every rank if there is none."""
         transport = self._transport
         [payload], flags = self._pickle([item])
-        opened = self._open(
-            dict(enumerate(transport.all_gather(self._frame(payload, flags), True)))
-        )
-        keep = root in (None, transport.rank)
+        keep, width = root in (None, transport.rank), frames.FRAME_BYTES
+        # Every rank reads the first frame, so it stays small where only the root wants the objects.
+        if root is None and (sizes := transport.size_range(frames.HEADER_BYTES + payload.size)):
+            width = plan.first_frame(*sizes, transport.size)
+        rows = transport.all_gather(self._frame(payload, flags, width), True)
+        opened = self._open(dict(enumerate(rows)))
         arrivals = [_Arrival(frame) for frame in opened] if keep else []
 
         def move(start: int, width: int) -> None:
-            rows = transport.all_gather(_piece(payload, start, width), keep)
+            view = payload.view(start, width)
+            row = _piece(payload, start, width) if view is None else np.frombuffer(view, np.uint8)
+            rows = transport.all_gather(row, keep)
             for rank, arrival in enumerate(arrivals):
                 arrival.put(start, rows[rank])
 
-        start = self._shared([frame.size for frame in opened], move)
+        start = width - frames.HEADER_BYTES
+        start = self._shared([frame.size for frame in opened], move, start, plan.GATHER_BUCKETS)
         for rank, frame in enumerate(opened):
             if frame.size > start:
                 mine = payload if rank == transport.rank else _NOTHING
@@ -151,7 +162,7 @@ class Exchange:
         payloads, flags = (
             self._pickle(items) if transport.rank == root else ([_NOTHING] * transport.size, 0)
         )
-        if any(_beyond_frame(payload.size) for payload in payloads):
+        if any(payload.size > frames.INLINE_BYTES for payload in payloads):
             flags |= frames.MORE
         rows = np.stack([self._frame(payload, flags) for payload in payloads])
         [frame] = self._open({root: transport.scatter(rows, root)})
@@ -166,7 +177,7 @@ class Exchange:
         sizes = self._sizes_from(root, payloads)
         if sizes[transport.rank] != frame.size or max(sizes) > self._limit:
             raise DamagedError("the sizes that the root sent do not match its frames")
-        start = self._shared(sizes, move)
+        start = self._shared(sizes, move, frames.INLINE_BYTES, plan.BUCKETS)
         for rank, size in enumerate(sizes):
             self._relay(
                 payloads[rank], start, size, root, arrival if rank == transport.rank else None

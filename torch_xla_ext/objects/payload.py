@@ -89,6 +89,13 @@ class Payload:
             raise TooLargeError(end, limit)
         return cls(pieces)
 
+    def view(self, start: int, size: int) -> memoryview | None:
+        """These bytes without a copy, if they lie in one piece that torch can wrap."""
+        if (i := bisect.bisect_right(self._starts, start) - 1) == len(self._pieces):
+            return None
+        view = self._pieces[i][start - self._starts[i] :][:size]
+        return view if len(view) == size and not view.readonly else None
+
     def read(self, start: int, out: memoryview) -> int:
         """Copy the bytes from `start` on into `out`, as far as both go. Returns how many."""
         done = 0

@@ -9,18 +9,29 @@ import itertools
 from collections.abc import Sequence
 
 BUCKETS = (4 << 10, 32 << 10, 256 << 10, 2 << 20)
+# A gather is the common call, so it has more sizes. Each has room for a power of two and a header.
+GATHER_BUCKETS = (*BUCKETS[:2], *((1 << bit) + (4 << 10) for bit in range(17, 22)))
 # The most that one execution may hold on a device, across all ranks' pieces.
 DEVICE_BYTES = 128 << 20
 # One execution costs about as much time as moving this many bytes.
 _LAUNCH_BYTES = 128 << 10
 
 
-def pieces(size: int, ranks: int = 1) -> list[int]:
+def pieces(size: int, ranks: int = 1, sizes: Sequence[int] = BUCKETS) -> list[int]:
     """Bucket sizes that cover `size` bytes, when a device holds one piece from each of `ranks`."""
-    buckets = [b for b in BUCKETS if b * ranks <= DEVICE_BYTES] or BUCKETS[:1]
+    buckets = [b for b in sizes if b * ranks <= DEVICE_BYTES] or sizes[:1]
     whole, rest = divmod(size, buckets[-1])
     best = min(buckets, key=lambda bucket: -(-rest // bucket) * (bucket + _LAUNCH_BYTES))
     return [buckets[-1]] * whole + [best] * -(-rest // best)
+
+
+def first_frame(smallest: int, largest: int, ranks: int) -> int:
+    """The size of a gather's first frame, if its frames would need this range of bytes.
+
+    It is large enough for all of them, unless that would pad the smallest much.
+    """
+    wanted = largest if largest <= 2 * smallest + _LAUNCH_BYTES // ranks else smallest
+    return BUCKETS[0] if wanted <= BUCKETS[0] else pieces(wanted, ranks, GATHER_BUCKETS)[0]
 
 
 def shared_size(sizes: Sequence[int]) -> int:
