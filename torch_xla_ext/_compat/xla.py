@@ -1,6 +1,7 @@
 """The private names of torch_xla."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,9 +56,10 @@ from_local_shards = _C._global_tensor_from_cpu_shards
 reshard = _C._xla_annotate_custom_sharding
 
 
-def holds(tensor: Any) -> bool:
-    """Whether it is an XLA tensor. torch's stubs lack the attribute."""
-    return bool(tensor.is_xla)
+# Whether it is an XLA tensor. torch's stubs lack the attribute.
+holds: Callable[[Any], bool] = operator.attrgetter("is_xla")
+# A count that changes whenever anything is traced.
+tensors_made: Callable[[], int | None] = functools.partial(counter, "CreateXlaTensor")
 
 
 @functools.cache
@@ -109,11 +111,6 @@ def download(tensors: _Tensors) -> list[torch.Tensor]:
 def is_pending(tensor: torch.Tensor) -> bool:
     """Whether the tensor's value is traced but not launched."""
     return bool(_C._check_tensor_need_materialization([tensor])[0])
-
-
-def tensors_made() -> int | None:
-    """A count that changes whenever anything is traced."""
-    return counter("CreateXlaTensor")
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The checks and the descriptions of arguments that the rows of `ops.py` share."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import c10d, xla
-from torch_xla_ext.transport.transfer import Tensors
+from torch_xla_ext.transport.transfer import Tensors, shapes
 
 _OPS = {
     getattr(dist.ReduceOp, name.upper()): name
@@ -24,10 +25,13 @@ class ArgumentError(Exception):
 def describe(tensors: Tensors) -> str:
     """Such as "float32[2, 3]" or "4 x int64[] + int64[5]"."""
     first = tensors[0]
-    kind = (
-        f"{'' if xla.holds(first) else 'cpu '}{'sparse ' * first.is_sparse}{str(first.dtype)[6:]}"
-    )
-    runs = [(shape, len(list(run))) for shape, run in itertools.groupby(t.shape for t in tensors)]
+    return _describe(xla.holds(first), first.is_sparse, first.dtype, shapes(tensors))
+
+
+@functools.lru_cache(4096)
+def _describe(on_xla: bool, sparse: bool, dtype: torch.dtype, dims: Sequence[Any]) -> str:
+    kind = f"{'' if on_xla else 'cpu '}{'sparse ' * sparse}{str(dtype)[6:]}"
+    runs = [(shape, len(list(run))) for shape, run in itertools.groupby(dims)]
     return " + ".join(f"{f'{count} x ' * (count > 1)}{kind}{list(shape)}" for shape, count in runs)
 
 
@@ -38,19 +42,20 @@ def real(tensors: Tensors, *more: Tensors, sparse: bool = False) -> list[Tensors
     if not everything:
         raise ArgumentError("expected at least one tensor, got an empty list")
     first = everything[0]
-    if not (xla.holds(first) or first.is_cpu):
+    dtype, on_cpu = first.dtype, first.is_cpu
+    if not (on_cpu or xla.holds(first)):
         raise ArgumentError(f"expected XLA or CPU tensors, got one on {first.device}")
     for tensor in everything:
-        if tensor.dtype != first.dtype or xla.holds(tensor) != xla.holds(first):
+        if tensor.dtype != dtype or not (tensor.is_cpu if on_cpu else xla.holds(tensor)):
             raise ArgumentError(
                 f"expected one dtype and one device, got {first.dtype} on {first.device} and "
                 f"{tensor.dtype} on {tensor.device}; convert them with .to()"
             )
         if tensor.layout != torch.strided and not (sparse and tensor.is_sparse and tensor.is_cpu):
             raise ArgumentError(f"expected dense tensors, got {tensor.layout}; use .to_dense()")
-    if first.is_complex():
+    if dtype.is_complex:
         return [[torch.view_as_real(tensor) for tensor in part] for part in lists]
-    return [list(part) for part in lists]
+    return list(map(list, lists))
 
 
 def listed(tensors: Any) -> list[Any]:

@@ -1,12 +1,10 @@
 """The one path of every call: prepare, agree, route, start, wait."""
 
 import concurrent.futures
-import contextlib
 import functools
 import logging
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
@@ -61,22 +59,29 @@ class Op(NamedTuple):
     result: Any = None
     async_op: bool = False
     functional: bool = False  # Whether it comes from torch's functional collectives.
+    is_recorded: bool = False  # Whether a `torch.compile` graph will replay it.
     timeout: float | None = None
     refusal: str | None = None  # Why this rank wants the meeting to fail on all ranks.
     only_agrees: bool = False  # If true, nothing is sent, and its result is the settled terms.
+    on_xla: bool = False  # Whether it has a transfer of XLA tensors.
+    is_message: bool = False
 
-    @property
-    def is_message(self) -> bool:
-        return self.route is routing.MESSAGE
 
-    @property
-    def is_recorded(self) -> bool:
-        """Whether a `torch.compile` graph will replay it."""
-        return self.functional and scheduler.recording
+class _Turn:
+    """Keeps other threads' collectives out of a group."""
 
-    @property
-    def on_xla(self) -> bool:
-        return self.transfer is not None and self.transfer.on_xla
+    def __init__(self, guard: Guard, lock: Any) -> None:
+        self._guard, self._lock = guard, lock
+
+    def __enter__(self) -> None:
+        if self._lock:
+            self._lock.acquire()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._lock:
+            self._lock.release()
+        if isinstance(error, CollectiveError) and self._guard.failed:
+            scheduler.forget_collectives()  # Reading a tensor to save it must not launch them.
 
 
 class Engine:
@@ -103,7 +108,7 @@ class Engine:
         self.host = Host(context, ranks)
         self._executor = SerialExecutor("xlax-async")
         self._unfinished: concurrent.futures.Future[Any] | None = None
-        self._turn = threading.RLock()
+        self._turn, self._no_turn = _Turn(self.guard, threading.RLock()), _Turn(self.guard, None)
         self._pid = os.getpid()
         # Rank 0 may host the store, so it must not leave before all are through with it.
         self.guard.agree(Call("init_process_group", call_site(), repr(options)))
@@ -136,14 +141,18 @@ class Engine:
         on_xla = transfer.on_xla
         return Op(
             Call(row.name, call_site(), detail, own),
-            transfer._replace(lowering=row.lowering, on_host=row.on_host),
+            Transfer._make((*transfer[:-2], row.lowering, row.on_host)),
             Flush.GRAPH if on_xla else Flush.NOTHING,
             routing.MESSAGE if row.lowering is None else None if on_xla else routing.CPU,
             result,
             getattr(opts, "asyncOp", True),
+            on_xla=on_xla,
+            is_message=row.lowering is None,
         )
 
     def submit(self, op: Op) -> Work:
+        if op.functional and scheduler.recording:
+            op = op._replace(is_recorded=True)
         if op.on_xla and not xla.may_execute() and self.options.fuse and self._on_device(op):
             with scheduler.allowing_cuts():
                 return self.submit(op)
@@ -160,7 +169,7 @@ class Engine:
                     in_flight.wait()
                 idle = FutureFlight(in_background(xla.wait_for_device))
                 wait_and_finish(self.guard, call, idle, deadline=op.timeout)
-            if self._goes_to_background(op):
+            if op.async_op and self._goes_to_background(op):
                 return self._in_background(op, call)
             if not op.is_message and (backlog := self._executor.backlog()):
                 wait_and_finish(self.guard, call, FutureFlight(backlog))
@@ -221,19 +230,18 @@ class Engine:
         slots = transfer.send + transfer.receive
         # One rank that must launch now, as in DDP's join(), makes all of them launch.
         flags = (0 if fuse else ISOLATED) | (0 if xla.runtime_started() else NO_RUNTIME)
-        terms = Terms(min(slots), max(slots), flags)
+        narrowest, width = min(slots), max(slots)
         checked = self.options.checks and call.number and not op.call.number
         if not (checked or self._needs_terms(op)):
-            return terms
+            return Terms(narrowest, width, flags)
         splits = (transfer.send, transfer.receive) if transfer.lowering is ALL_TO_ALL else None
         form = transfer.form
         while True:
             pending = scheduler.pending_hash() if fuse and self.options.checks else 0
-            settled = self.guard.agree(call, Terms(*terms[:3], form, pending), splits)
+            terms = self.guard.agree(call, Terms(narrowest, width, flags, form, pending), splits)
             # A rank that had to wait may have launched since it said what is pending.
-            if settled.pending in (0, DIFFERENT) or not settled.flags & LATE:
+            if terms.pending in (0, DIFFERENT) or not terms.flags & LATE:
                 break
-        terms = settled
         if not (op.route or self.router.route or terms.flags & NO_RUNTIME):
             # The runtimes have started since the group was made.
             self.router.learn(self.guard.share(call, routing.own_replica()))
@@ -247,7 +255,7 @@ class Engine:
         even, alike = terms.narrowest == terms.width, terms.form != DIFFERENT
         fused = fuse and route.on_device and not terms.flags & ISOLATED
         fused = fused and ((even and alike) or op.is_recorded)
-        if not op.call.number:
+        if not op.call.number and log.isEnabledFor(logging.DEBUG):
             how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
             log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
         if op.is_recorded and not fused and self.members.size > 1:
@@ -296,7 +304,7 @@ class Engine:
         return OVER
 
     def _goes_to_background(self, op: Op) -> bool:
-        if not op.async_op or op.is_message or op.on_xla:
+        if op.is_message or op.on_xla:
             return False
         return self.members.size > 1 and not self._executor.is_current_thread()
 
@@ -316,17 +324,9 @@ class Engine:
         flight.on_end = lambda then: flight.future.add_done_callback(lambda _: then())
         return Work(op.result, call, flight, finish)
 
-    @contextlib.contextmanager
-    def turn(self, is_message: bool = False) -> Iterator[None]:
-        """Keep other threads' collectives out. A message needs no turn."""
-        free = is_message or self._executor.is_current_thread()
-        with contextlib.nullcontext() if free else self._turn:
-            try:
-                yield
-            except CollectiveError:
-                if self.guard.failed:  # Reading a tensor to save it must not launch them.
-                    scheduler.forget_collectives()
-                raise
+    def turn(self, is_message: bool = False) -> _Turn:
+        """A message needs no turn."""
+        return self._no_turn if is_message or self._executor.is_current_thread() else self._turn
 
     def refuse(self, name: str, error: Exception, *, collective: bool = True) -> NoReturn:
         """This rank cannot make a call. Tell the ranks that do make it, and raise."""

@@ -36,30 +36,30 @@ class ObjectTransport:
         with engine.turn():
             with engine.guard.watching(self._call, local=True):
                 try:
-                    payloads = move(Exchange(self, limit))
+                    payloads = move(exchange := Exchange(self, limit))
                 except SendError as error:
                     reasons = {engine.members.ranks[r]: why for r, why in error.reasons.items()}
                     sides = ranks_by_text(reasons.items())
                     causes = [f"{name_ranks(ranks)} {why}" for why, ranks in sides.items()]
                     message = f"{self._call} failed: {'; '.join(causes)}"
                     raise also_like(error.__cause__, message, reasons) from error.__cause__
-            return self._unpickle(payloads)
+            return self._unpickle(payloads, engine.options.checks and not exchange.is_plain)
 
-    def _unpickle(self, payloads: list[np.ndarray]) -> list[Any]:
-        """If a rank cannot, say because it lacks a class, the call fails on all ranks."""
+    def _unpickle(self, payloads: list[np.ndarray], tells: bool) -> list[Any]:
+        """If a rank cannot, say because it lacks a class, the call fails on all that it `tells`."""
         engine, call = self._engine, self._call
         try:
             items = [payload.load(data.data) for data in payloads]
         except Exception as error:
             reason = f"could not unpickle an object: {type(error).__name__}: {error}"
             try:
-                if engine.options.checks:
+                if tells:
                     engine.submit(Op(call, refusal=reason))
                 me = engine.members.ranks[self.rank]
                 raise CollectiveError(f"{call} failed: rank {me} {reason}", [me])
             except CollectiveError as failure:
                 raise also_like(error, str(failure), failure.culprits) from error
-        if engine.options.checks:
+        if tells:
             engine.submit(Op(call))
         return items
 

@@ -77,14 +77,16 @@ class _Future(torch.futures.Future[Any]):
 class Work(dist.Work):
     """`finish(call, flight, timeout)` runs to its end once, on the first thread that needs it."""
 
+    _error: Exception | None = None
+    _source: int | None = None
+    _future: "torch.futures.Future[Any] | None" = None
+
     def __init__(self, result: Any, call: Any, flight: Flight, finish: Callable[..., Any]) -> None:
         super().__init__()
         self.call = call
         self._result, self._flight, self._finish = result, flight, finish
-        self._lock = threading.RLock()
-        self._error: Exception | None = None
-        self._source: int | None = None
-        self._future: torch.futures.Future[Any] | None = None
+        if flight is not OVER:
+            self._lock = threading.RLock()
 
     @classmethod
     def of_all(cls, works: Sequence["Work"], result: Any) -> "Work":
@@ -95,6 +97,8 @@ class Work(dist.Work):
         return cls(result, None, _AllOf(works), finish)
 
     def _settle(self, timeout: float | None = None) -> None:
+        if self._flight is OVER:
+            return
         with self._lock:
             if self._flight is not OVER:
                 try:

@@ -1,6 +1,7 @@
 """What the ranks compare before a collective, and how a disagreement is explained."""
 
 import collections
+import functools
 import hashlib
 import struct
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from torch_xla_ext.errors import (
 from torch_xla_ext.guard.calls import Call
 
 _BALLOT = struct.Struct("<16sqqIqqQ")
-_DISSENT = bytes(16)
+_DISSENT, _BALANCED = bytes(16), bytes(8)
 
 # Flags in `Terms`.
 ISOLATED = 1  # Some rank cannot let the collective join its graph.
@@ -39,19 +40,25 @@ class Terms(NamedTuple):
 Splits = tuple[Sequence[int], Sequence[int]]
 
 
+@functools.lru_cache(4096)
+def _digest(name: str, detail: str) -> bytes:
+    return hashlib.blake2b(f"{name}/{detail}".encode(), digest_size=16).digest()
+
+
 def ballot(call: Call, terms: Terms, rank: int, splits: Splits | None) -> bytes:
-    digest = hashlib.blake2b(f"{call.name}/{call.detail}".encode(), digest_size=16).digest()
     balance = 0
     # Each message is counted by its sender and by its receiver, so matching splits cancel out.
-    for peer, (sent, expected) in enumerate(zip(*splits or ((), ()), strict=True)):
+    for peer, (sent, expected) in enumerate(zip(*splits, strict=True)) if splits else ():
         balance ^= hash((rank, peer, sent)) ^ hash((peer, rank, expected))
-    return _BALLOT.pack(digest, *terms, balance % 2**64)
+    return _BALLOT.pack(_digest(call.name, call.detail), *terms, balance % 2**64)
 
 
 REFUSAL = _BALLOT.pack(_DISSENT, *Terms(), 0)
 
 
 def merge(left: bytes, right: bytes) -> bytes:
+    if left == right and left.endswith(_BALANCED):
+        return left
     a, b = _BALLOT.unpack(left), _BALLOT.unpack(right)
     digest = a[0] if a[0] == b[0] else _DISSENT
     hashes = a[4] if a[4] == b[4] else DIFFERENT, a[5] if a[5] == b[5] else DIFFERENT

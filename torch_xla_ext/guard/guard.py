@@ -1,6 +1,5 @@
 """Watches over the calls of one group: all ranks agree, or all get an error that says who."""
 
-import contextlib
 import functools
 import json
 import logging
@@ -8,7 +7,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -33,6 +32,17 @@ _UNFINISHED = "all ranks made the call, but it did not finish"
 
 def _merge_records(left: bytes, right: bytes) -> bytes:
     return json.dumps(json.loads(left) | json.loads(right)).encode()
+
+
+class _Watch(tuple["Guard", Call, Sequence[int] | None, bool]):
+    """A generator would take several times as long to enter and leave."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            self[0].fail(*self[1:], error)
 
 
 class Guard:
@@ -99,14 +109,14 @@ class Guard:
 
     def check(self, call: Call) -> None:
         """A failed group stays failed."""
-        if self.failed or self.closed:
+        if self._beacon.verdict or self.closed:
             self.reported = self.failed
             raise self.failure(call)
 
     def begin(self, call: Call, *, collective: bool = True) -> Call:
         """Note the call in this rank's history. A collective comes back with its number."""
         if collective:
-            call = call._replace(number=self._advance(1))
+            call = Call(*call[:-1], self._advance(1))
         _native.record(f"{self.label}#{call.number} {call}" if collective else str(call))
         self.check(call)
         return call
@@ -220,30 +230,27 @@ class Guard:
         self.pronounce(Verdict(cause, culprits))
         self.check(call)
 
-    @contextlib.contextmanager
     def watching(
         self, call: Call, suspects: Sequence[int] | None = None, *, local: bool = False
-    ) -> Iterator[None]:
+    ) -> "_Watch":
         """Around the steps that all ranks must complete: any exception in it fails the group.
 
         If the steps are `local`, their failure is this rank's fault unless a peer is gone.
         """
-        try:
-            yield
-        except NestedCallError as error:
+        return _Watch((self, call, suspects, local))
+
+    def fail(
+        self, call: Call, suspects: Sequence[int] | None, local: bool, error: BaseException
+    ) -> None:
+        """A transport's error is replaced with one that names the cause."""
+        if isinstance(error, NestedCallError) or not isinstance(error, OSError | RuntimeError):
             self._break_off(call, error)
-            raise
-        except CollectiveError:
-            raise
-        except (OSError, RuntimeError) as error:
+        elif not isinstance(error, CollectiveError):
             self._find_cause(error, self.peers.others if suspects is None else suspects, local)
             try:
                 self.check(call)
             except CollectiveError as failure:
                 raise failure from error
-        except BaseException as error:
-            self._break_off(call, error)
-            raise
 
     def _break_off(self, call: Call, error: BaseException) -> None:
         me = self.peers.ranks[self.peers.rank]

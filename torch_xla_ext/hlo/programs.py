@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch_xla_ext.hlo.builder import Array, Builder, XlaOp
 from torch_xla_ext.hlo.lowering import LANES, Collectives, Groups, Lowering, from_bits, to_bits
@@ -36,8 +36,7 @@ def _split(b: Builder, whole: XlaOp, shapes: Sequence[Dims], row: Dims = ()) -> 
     return parts
 
 
-@dataclasses.dataclass(frozen=True)
-class Collective:
+class Collective(NamedTuple):
     """Lays its inputs end to end, runs one collective, and cuts the result into its outputs.
 
     The root is an operand, so ranks with equal shapes share one program. If they are known to,

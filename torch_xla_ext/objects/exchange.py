@@ -61,11 +61,12 @@ class Exchange:
     def __init__(self, transport: FrameTransport, limit: int) -> None:
         self._transport, self._limit = transport, limit
         self._error: Exception | None = None
+        self.is_plain = False  # Whether all payloads are. It comes out the same on all ranks.
 
     def _pickle(self, items: Sequence[Any]) -> tuple[list[Payload], int]:
         """The payloads and their flags. A failure travels in the frames, so that all hear of it."""
         try:
-            return [Payload.of(item, self._limit) for item in items], 0
+            payloads = [Payload.of(item, self._limit) for item in items]
         except Exception as error:
             self._error = error
             reason = f"could not pickle an object: {type(error).__name__}: {error}"
@@ -73,6 +74,7 @@ class Exchange:
                 reason = f"refused too large an object: {error}"
             text = reason.encode(errors="replace")[: frames.INLINE_BYTES]
             return [Payload([memoryview(text)])] * len(items), frames.FAILED
+        return payloads, frames.PLAIN * all(payload.is_plain for payload in payloads)
 
     def _frame(self, payload: Payload, flags: int, width: int = frames.FRAME_BYTES) -> np.ndarray:
         row = np.empty(width, np.uint8)
@@ -89,6 +91,7 @@ class Exchange:
         }
         if reasons:
             raise SendError(reasons) from self._error
+        self.is_plain = all(frame.flags & frames.PLAIN for frame in opened.values())
         return list(opened.values())
 
     def _relay(

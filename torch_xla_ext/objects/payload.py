@@ -5,7 +5,6 @@ multiple of 64, so that arrays come out aligned.
 """
 
 import bisect
-import copyreg
 import itertools
 import pickle
 import struct
@@ -34,11 +33,6 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def _reduce_array(array: np.ndarray) -> Any:
-    # Protocol 5 would keep an array read-only. Other backends deliver a writable copy.
-    return array.__reduce_ex__(5 if array.flags.writeable else 4)
-
-
 class _Sink:
     """Keeps what the pickler writes without copying it, and stops the pickler at the limit."""
 
@@ -64,19 +58,32 @@ class _Sink:
         return False
 
 
-class Payload:
-    """Bytes that lie in pieces, so that large arrays are never copied whole."""
+class _Pickler(pickle.Pickler):
+    is_plain = True
 
-    def __init__(self, pieces: list[memoryview]) -> None:
-        self._pieces = pieces
+    def reducer_override(self, item: Any) -> Any:
+        """pickle asks about every object but strings, numbers and the built-in containers."""
+        self.is_plain = False
+        if type(item) is np.ndarray and not item.flags.writeable:
+            return item.__reduce_ex__(4)  # 5 would keep it read-only, unlike on other backends.
+        return NotImplemented
+
+
+class Payload:
+    """Bytes that lie in pieces, so that large arrays are never copied whole.
+
+    If it `is_plain`, its pickle names no class or function, so any rank can load it.
+    """
+
+    def __init__(self, pieces: list[memoryview], is_plain: bool = False) -> None:
+        self._pieces, self.is_plain = pieces, is_plain
         self._starts = [0, *itertools.accumulate(map(len, pieces))]
         self.size = self._starts[-1]
 
     @classmethod
     def of(cls, item: Any, limit: int) -> "Payload":
         sink = _Sink(limit)
-        pickler = pickle.Pickler(sink, protocol=5, buffer_callback=sink.keeps_in_band)
-        pickler.dispatch_table = {np.ndarray: _reduce_array, **copyreg.dispatch_table}
+        pickler = _Pickler(sink, protocol=5, buffer_callback=sink.keeps_in_band)
         pickler.dump(item)
         parts = [sink.stream, *([buffer] for buffer in sink.buffers)]
         sizes = [sum(map(len, part)) for part in parts]
@@ -87,7 +94,7 @@ class Payload:
             end = _aligned(end) + size
         if end > limit:
             raise TooLargeError(end, limit)
-        return cls(pieces)
+        return cls(pieces, pickler.is_plain)
 
     def view(self, start: int, size: int) -> memoryview | None:
         """These bytes without a copy, if they lie in one piece that torch can wrap."""

@@ -18,6 +18,7 @@ from torch_xla_ext.transport.transfer import (
     Plan,
     Tensors,
     Transfer,
+    shapes,
     store,
 )
 
@@ -43,10 +44,6 @@ def _root_operand(replica: int, rank: int) -> torch.Tensor:
 
 # Not for a traced graph. Its hash would not tell which of two like inputs it uses a second time.
 _shared_root_operand = functools.lru_cache(1024)(_root_operand)
-
-
-def _shapes(tensors: Tensors) -> tuple[tuple[int, ...], ...]:
-    return tuple([tuple(tensor.shape) for tensor in tensors])
 
 
 def _is_shape(tensor: torch.Tensor) -> bool:
@@ -121,22 +118,22 @@ class Device:
         assert lowering is not None
         run: _Run = programs.trace if plan.fused else programs.run
         type = _type_of(transfer.sources[0].dtype)
-        sources = transfer.sources
-        if transfer.on_xla and not (plan.fused or xla.functionalizes()):
+        sources, on_xla = transfer.sources, transfer.on_xla
+        if on_xla and not (plan.fused or xla.functionalizes()):
             # Nothing was flushed. Launch copies, so that each view stays tied to its base.
             sources = [source.detach().clone() for source in sources]
             xla.sync_tensors(sources, [], False)
         inputs = [_as_type(source, type, run) for source in sources]
-        wanted = results = _shapes(transfer.targets)
+        wanted = results = shapes(transfer.targets)
         # Padding and reshaping have programs of their own, so that an isolated collective's program
         # is the same on all ranks.
         sent, arrived = (plan.width,) * len(transfer.send), (plan.width,) * len(transfer.receive)
         if regroup := not plan.even or plan.alike is False:
-            pad = hlo.Regroup(type, _shapes(inputs), ((sum(sent),),), transfer.send, sent)
+            pad = hlo.Regroup(type, shapes(inputs), ((sum(sent),),), transfer.send, sent)
             inputs, results = run(pad, inputs), ((sum(arrived),),)
 
         program = hlo.Collective(
-            *(lowering, type, _shapes(inputs), results, groups, transfer.reduce_op),
+            *(lowering, type, shapes(inputs), results, groups, transfer.reduce_op),
             chained=plan.fused,
             # In a traced graph, the layouts also depend on the work around the collective.
             shaped=bool(plan.alike) and not plan.fused,
@@ -148,7 +145,7 @@ class Device:
             inputs.append(operand(self._route.members[root], root))
         outputs = scheduler.trace(program, inputs) if plan.fused else run(program, inputs)
 
-        if transfer.keep and not transfer.on_xla:
+        if transfer.keep and not on_xla:
             return DeviceFlight(outputs[0], transfer.targets[0].set_)
         # The root of a traced broadcast stores its own value again, so that its graph is like the
         # others'. Under torch.compile, which drops the token, only that keeps the root in it.

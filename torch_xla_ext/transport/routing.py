@@ -50,7 +50,7 @@ class Route:
     members: tuple[int, ...] = ()  # Replica ids in rank order; empty on the host.
     groups: Groups = ()
 
-    @property
+    @functools.cached_property
     def on_device(self) -> bool:
         return bool(self.members)
 

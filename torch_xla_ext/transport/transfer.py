@@ -1,5 +1,6 @@
 """What a transport is asked to do, and what it gives back."""
 
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,13 @@ from torch_xla_ext.hlo.lowering import BROADCAST, Lowering
 from torch_xla_ext.utils.futures import arrives
 
 Tensors = Sequence[torch.Tensor]
+
+
+_shape = operator.attrgetter("shape")
+
+
+def shapes(tensors: Tensors) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(tuple, map(_shape, tensors)))
 
 
 class Transfer(NamedTuple):
@@ -47,8 +55,7 @@ class Transfer(NamedTuple):
     @property
     def form(self) -> int:
         """A hash of the tensors' shapes."""
-        sides = self.sources, self.targets
-        return hash(tuple([tuple([tensor.shape for tensor in side]) for side in sides]))
+        return hash((shapes(self.sources), shapes(self.targets)))
 
 
 class Plan(NamedTuple):
@@ -115,7 +122,7 @@ class Local:
 
 def store(targets: Tensors, values: Tensors) -> None:
     """Copy values into their targets, through views, unseen by autograd."""
-    with torch.no_grad(), autograd.below_autograd():
+    with autograd.below_autograd():
         for target, value in zip(targets, values, strict=True):
             if target.numel():
                 target.copy_(value)

@@ -77,7 +77,7 @@ class SerialExecutor:
             self._thread.start()
 
     def is_current_thread(self) -> bool:
-        return threading.current_thread() is self._thread
+        return self._thread.ident is not None and threading.current_thread() is self._thread
 
     def submit(self, task: Callable[[], Any]) -> Future[Any]:
         self.start()
