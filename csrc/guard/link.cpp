@@ -2,9 +2,11 @@
 
 #include <endian.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <cerrno>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -14,6 +16,8 @@ namespace {
 
 constexpr size_t kHeaderBytes = sizeof(uint32_t);
 constexpr size_t kMaxLength = 1 << 28;
+// A peer is usually this close behind, and waking from a sleep would take about as long again.
+constexpr std::chrono::microseconds kSpin{300};
 
 size_t Length(const std::string& inbox) {
   uint32_t length;
@@ -60,11 +64,17 @@ void Link::Receive() {
 }
 
 Link::Progress Link::Advance(bool expected, double seconds) {
+  auto spin_until = std::chrono::steady_clock::now() + kSpin;
   while (true) {
     if (!outbox_.empty()) Send();
     bool missing = expected && !HasMessage();
     if (!failure_.empty()) return Progress::kBroken;
     if (!missing && outbox_.empty()) return Progress::kDone;
+    if (missing && std::chrono::steady_clock::now() < spin_until) {
+      Receive();
+      if (!HasMessage()) sched_yield();
+      continue;
+    }
     pollfd wanted{socket_, static_cast<short>(POLLIN * missing | POLLOUT * !outbox_.empty()), 0};
     if (poll(&wanted, 1, std::ceil(seconds * 1000)) <= 0) return Progress::kNotYet;
     if (missing) Receive();

@@ -51,7 +51,7 @@ WAITS = {
     "copy_": lambda x: torch.empty(4).copy_(x),
     "fallback": lambda x: x.unique(),
     "save": lambda x: xm.save(x, shared_dir() / "saved", master_only=False),
-    "wait_device_ops": lambda x: xm.wait_device_ops(),
+    "wait_device_ops": lambda x: (xm.wait_device_ops(), x.cpu()),
     "barrier": lambda x: dist.barrier(),
     "steps": steps,
 }

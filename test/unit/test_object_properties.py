@@ -105,7 +105,7 @@ def test_pieces_cover_a_size_within_the_device_budget(size, ranks):
 @given(sizes, sizes, st.integers(1, 8192))
 def test_a_first_frame_is_a_bucket_that_pads_little(a, b, ranks):
     width = plan.first_frame(min(a, b), max(a, b), ranks)
-    assert width in plan.GATHER_BUCKETS and width * ranks <= plan.DEVICE_BYTES
+    assert width in plan.FRAME_BUCKETS and width * ranks <= plan.DEVICE_BYTES
     assert width <= 4 * min(a, b) + (512 << 10)
 
 
@@ -132,6 +132,9 @@ class ThreadWire:
         rows = np.stack(self._slots)
         self._barrier.wait()
         return rows if keep else None
+
+    def all_gather_each(self, rows, keep):
+        return (self.all_gather(row, keep) for row in rows)
 
     def broadcast(self, row, root, keep):
         rows = self.all_gather(row, keep)

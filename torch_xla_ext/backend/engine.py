@@ -299,12 +299,15 @@ class Engine:
                     in_flight.add(flight, self.guard, call)
                 return flight if op.async_op else OVER
             in_flight.wait()  # They run first, so one that is stuck is the one to name.
+            if op.async_op:
+                flight.start_reading()
+                return flight
         # The host route fills its targets on this thread.
         wait_and_finish(self.guard, call, flight)
         return OVER
 
     def _goes_to_background(self, op: Op) -> bool:
-        if op.is_message or op.on_xla:
+        if op.is_message or op.on_xla or op.call.number:
             return False
         return self.members.size > 1 and not self._executor.is_current_thread()
 

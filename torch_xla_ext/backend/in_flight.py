@@ -95,6 +95,15 @@ class InFlight:
             self._steps = 0
             self.wait(keep=LIMIT // 2)
 
+    def merge_ended(self) -> None:
+        """The device is idle. So one read can stand for all, and tell whether they failed."""
+        if len(launches := list(self._launches)) > 1:
+            calls = {guard: call for launch in launches for guard, call in launch.calls.items()}
+            launches[-1].calls.update(calls)
+            for launch in launches[:-1]:
+                self._remove(launch)
+        self._steps = 0
+
     def is_empty(self) -> bool:
         """Without waiting. A program that has just ended may be noticed only the next time."""
         for launch in list(self._launches):

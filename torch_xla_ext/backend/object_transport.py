@@ -1,6 +1,7 @@
 """Runs one object collective, by submitting each of its uint8 frames as an op."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from torch_xla_ext.backend import ops
 from torch_xla_ext.backend.engine import Engine, Op
+from torch_xla_ext.backend.work import Work
 from torch_xla_ext.errors import CollectiveError, also_like, name_ranks, ranks_by_text
 from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.objects import payload
@@ -64,8 +66,14 @@ class ObjectTransport:
         return items
 
     def _submit(
-        self, row: ops.Row, data: np.ndarray, size: int, root: int | None, keep: bool
-    ) -> np.ndarray:
+        self,
+        row: ops.Row,
+        data: np.ndarray,
+        size: int,
+        root: int | None,
+        keep: bool,
+        async_op: bool = False,
+    ) -> Work:
         """Run one collective on a flat array. Its result has `size` bytes."""
         result, width = torch.empty(size, dtype=torch.uint8, device="cpu"), min(len(data), size)
         slots = (width,) * (len(data) // width), (width,) * (size // width)
@@ -80,8 +88,9 @@ class ObjectTransport:
             row.lowering,
             row.on_host,
         )
-        self._call = self._engine.submit(Op(self._call, transfer, self._flush, self._route)).call
-        return result.numpy()
+        op = Op(self._call, transfer, self._flush, self._route, result, async_op)
+        self._call = (work := self._engine.submit(op)).call
+        return work
 
     def size_range(self, size: int) -> tuple[int, int] | None:
         if not self._engine.options.checks:
@@ -94,12 +103,22 @@ class ObjectTransport:
         return terms.narrowest, terms.width
 
     def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray:
-        return self._submit(ops.allgather, row, self.size * len(row), None, keep).reshape(
-            self.size, -1
+        work = self._submit(ops.allgather, row, self.size * len(row), None, keep)
+        return work.result().numpy().reshape(self.size, -1)
+
+    def all_gather_each(self, rows: Iterable[np.ndarray], keep: bool) -> Iterator[np.ndarray]:
+        works = (
+            self._submit(ops.allgather, row, self.size * len(row), None, keep, async_op=True)
+            for row in rows
         )
+        # The device moves one piece while the host copies the one before it.
+        for work, _ in itertools.pairwise(itertools.chain(works, [None])):
+            assert work is not None
+            yield work.result().numpy().reshape(self.size, -1)
 
     def broadcast(self, row: np.ndarray, root: int, keep: bool) -> np.ndarray:
-        return self._submit(ops.broadcast, row, len(row), root, keep)
+        return self._submit(ops.broadcast, row, len(row), root, keep).result().numpy()
 
     def scatter(self, rows: np.ndarray, root: int) -> np.ndarray:
-        return self._submit(ops.scatter, rows.reshape(-1), rows.shape[1], root, True)
+        work = self._submit(ops.scatter, rows.reshape(-1), rows.shape[1], root, True)
+        return work.result().numpy()

@@ -1,6 +1,6 @@
 """The object collectives, on top of collectives of fixed-size uint8 arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +21,9 @@ class FrameTransport(Protocol):
         """The least and the greatest of all ranks' sizes, if they are to be had for nothing."""
 
     def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray: ...
+
+    def all_gather_each(self, rows: Iterable[np.ndarray], keep: bool) -> Iterator[np.ndarray]:
+        """It may start to gather a row before it yields the result of the last."""
 
     def broadcast(self, row: np.ndarray, root: int, keep: bool) -> np.ndarray: ...
 
@@ -53,6 +56,12 @@ def _piece(payload: Payload, start: int, width: int) -> np.ndarray:
     row = np.empty(width, np.uint8)
     row[payload.read(start, row.data) :] = 0
     return row
+
+
+def _view(payload: Payload, start: int, width: int) -> np.ndarray:
+    """A piece that nothing will write to."""
+    view = payload.view(start, width)
+    return _piece(payload, start, width) if view is None else np.frombuffer(view, np.uint8)
 
 
 class Exchange:
@@ -107,19 +116,16 @@ class Exchange:
             start += width
 
     def _shared(
-        self,
-        sizes: Sequence[int],
-        move: Callable[[int, int], None],
-        start: int,
-        buckets: Sequence[int],
-    ) -> int:
-        """Call `move(start, width)` for the pieces that all ranks move together; return the end."""
+        self, sizes: Sequence[int], start: int, buckets: Sequence[int]
+    ) -> tuple[list[tuple[int, int]], int]:
+        """The start and width of each piece that all ranks move together, and where they end."""
+        spans = []
         if max(sizes) > start:
             shared = plan.shared_size([max(size - start, 0) for size in sizes])
             for width in plan.pieces(shared, self._transport.size, buckets):
-                move(start, width)
+                spans.append((start, width))
                 start += width
-        return start
+        return spans, start
 
     def gather_object(self, item: Any, root: int | None) -> list[np.ndarray]:
         """All ranks' payloads on the root, or on every rank if there is none."""
@@ -132,16 +138,15 @@ class Exchange:
         rows = transport.all_gather(self._frame(payload, flags, width), True)
         opened = self._open(dict(enumerate(rows)))
         arrivals = [_Arrival(frame) for frame in opened] if keep else []
-
-        def move(start: int, width: int) -> None:
-            view = payload.view(start, width)
-            row = _piece(payload, start, width) if view is None else np.frombuffer(view, np.uint8)
-            rows = transport.all_gather(row, keep)
-            for rank, arrival in enumerate(arrivals):
-                arrival.put(start, rows[rank])
-
         start = width - frames.HEADER_BYTES
-        start = self._shared([frame.size for frame in opened], move, start, plan.GATHER_BUCKETS)
+        if all(frame.size <= start for frame in opened):
+            return [arrival.data for arrival in arrivals]
+
+        spans, start = self._shared([frame.size for frame in opened], start, plan.GATHER_BUCKETS)
+        gathered = transport.all_gather_each((_view(payload, *span) for span in spans), keep)
+        for rows, (offset, _) in zip(gathered, spans, strict=True):
+            for rank, arrival in enumerate(arrivals):
+                arrival.put(offset, rows[rank])
         for rank, frame in enumerate(opened):
             if frame.size > start:
                 mine = payload if rank == transport.rank else _NOTHING
@@ -173,14 +178,13 @@ class Exchange:
         if not frame.flags & frames.MORE:
             return [arrival.data]
 
-        def move(start: int, width: int) -> None:
-            rows = np.stack([_piece(payload, start, width) for payload in payloads])
-            arrival.put(start, transport.scatter(rows, root))
-
         sizes = self._sizes_from(root, payloads)
         if sizes[transport.rank] != frame.size or max(sizes) > self._limit:
             raise DamagedError("the sizes that the root sent do not match its frames")
-        start = self._shared(sizes, move, frames.INLINE_BYTES, plan.BUCKETS)
+        spans, start = self._shared(sizes, frames.INLINE_BYTES, plan.BUCKETS)
+        for offset, width in spans:
+            rows = np.stack([_piece(payload, offset, width) for payload in payloads])
+            arrival.put(offset, transport.scatter(rows, root))
         for rank, size in enumerate(sizes):
             self._relay(
                 payloads[rank], start, size, root, arrival if rank == transport.rank else None

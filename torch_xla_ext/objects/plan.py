@@ -11,6 +11,8 @@ from collections.abc import Sequence
 BUCKETS = (4 << 10, 32 << 10, 256 << 10, 2 << 20)
 # A gather is the common call, so it has more sizes. Each has room for a power of two and a header.
 GATHER_BUCKETS = (*BUCKETS[:2], *((1 << bit) + (4 << 10) for bit in range(17, 22)))
+# An object that fits in its first frame is copied once less.
+FRAME_BUCKETS = (*GATHER_BUCKETS, (4 << 20) + (4 << 10))
 # The most that one execution may hold on a device, across all ranks' pieces.
 DEVICE_BYTES = 128 << 20
 # One execution costs about as much time as moving this many bytes.
@@ -31,7 +33,11 @@ def first_frame(smallest: int, largest: int, ranks: int) -> int:
     It is large enough for all of them, unless that would pad the smallest much.
     """
     wanted = largest if largest <= 2 * smallest + _LAUNCH_BYTES // ranks else smallest
-    return BUCKETS[0] if wanted <= BUCKETS[0] else pieces(wanted, ranks, GATHER_BUCKETS)[0]
+    if wanted <= BUCKETS[0]:
+        return BUCKETS[0]
+    return pieces(wanted, ranks, FRAME_BUCKETS if wanted <= FRAME_BUCKETS[-1] else GATHER_BUCKETS)[
+        0
+    ]
 
 
 def shared_size(sizes: Sequence[int]) -> int:

@@ -95,12 +95,12 @@ def _sync_some(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> 
 @patch(
     "torch_xla:_XLAC._xla_wait_device_ops",
     _FIRST,
-    "Waits for the collectives in flight first, so that a lost rank is named",
+    "Notes that the collectives in flight have ended",
     how=rebind,
 )
 def _wait_for_device(original: _Original, devices: Any) -> None:
-    in_flight.wait()
     original(devices)
+    in_flight.merge_ended()
 
 
 @patch(

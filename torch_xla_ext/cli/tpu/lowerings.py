@@ -69,7 +69,7 @@ def lowerings(replicas: int) -> Iterator[tuple[str, str, hlo.Program]]:
             hlo.Regroup(type, ((12,),), ((2,), (0,), (4,)), (4, 4, 4), (2, 0, 4)),
         )
         yield "conversion", type, hlo.Convert(hlo.Array("f32", (6,)), type)
-    for size in sorted({*plan.BUCKETS, *plan.GATHER_BUCKETS}):
+    for size in sorted({*plan.BUCKETS, *plan.FRAME_BUCKETS}):
         for kind in (ALL_GATHER, BROADCAST, SCATTER):
             if kind is BROADCAST or plan.pieces(size, replicas) == [size]:
                 program = _collective(kind, "u8", (size,), world, None)
