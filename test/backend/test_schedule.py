@@ -2,6 +2,7 @@
 
 import io
 import time
+import unittest.mock
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ import torch_xla.core.xla_model as xm
 
 import torch_xla_ext
 from torch_xla_ext import fused
+from torch_xla_ext._compat import xla as compat
 
 from harness import (
     compiles,
@@ -506,3 +508,35 @@ def test_a_functional_collective_runs_once_and_adds_no_break(rank, world):
         same(x, [7])
     torch_xla.sync()
     assert executions() == before + 1
+
+
+@on_ranks(2)
+def test_dynamo_does_not_trace_into_xlax(rank, world, recwarn):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).to("xla")
+    ddp = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="openxla")
+
+    @torch.compile(backend="openxla")
+    def step(x):
+        ddp(x).square().sum().backward()
+        dist.all_gather_object(ranks := [None] * world, rank)
+        dist.barrier()
+        return (x + sum(ranks)).cpu()
+
+    for _ in range(2):
+        same(step(torch.eye(2).to("xla") * rank), torch.eye(2) * rank + 1)
+    compiled = [
+        code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()
+    ]
+    assert compiled and not [name for name in compiled if "torch_xla_ext" in name]
+    assert not [str(w.message) for w in recwarn if "Dynamo" in str(w.message)]
+
+
+@on_shared_ranks(2)
+def test_a_call_with_nothing_to_launch_visits_no_live_tensors(rank, world):
+    x, visits = xla(1), []
+    dist.all_reduce(x)
+    with unittest.mock.patch.object(compat, "sync_live_tensors", lambda *args: visits.append(args)):
+        for _ in range(3):
+            dist.all_reduce(x)
+    same(x, [16])
+    assert not visits

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext._compat import c10d
+from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.arguments import ArgumentError
 from torch_xla_ext.backend.object_transport import Move, ObjectTransport
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
@@ -51,6 +52,7 @@ def _fill(slots: Any, items: list[Any]) -> None:
         slots[i] = item
 
 
+@opaque
 def all_gather_object(object_list: list[Any], obj: Any, group: ProcessGroupXlax) -> None:
     def check() -> tuple[str, Move]:
         _require_room("object_list", object_list, group.size())
@@ -59,6 +61,7 @@ def all_gather_object(object_list: list[Any], obj: Any, group: ProcessGroupXlax)
     _fill(object_list, _run(group, "all_gather_object", check))
 
 
+@opaque
 def gather_object(
     obj: Any,
     object_gather_list: list[Any] | None,
@@ -77,6 +80,7 @@ def gather_object(
     _fill(object_gather_list, _run(group, "gather_object", check))
 
 
+@opaque
 def broadcast_object_list(
     object_list: list[Any],
     src: int | None,
@@ -97,6 +101,7 @@ def broadcast_object_list(
         _fill(object_list, received)
 
 
+@opaque
 def scatter_object_list(
     scatter_object_output_list: list[Any],
     scatter_object_input_list: list[Any] | None,

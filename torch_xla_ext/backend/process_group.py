@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_xla_ext._compat import autograd, c10d, xla
+from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend import NAME, ops
 from torch_xla_ext.backend.engine import Engine, Op
 from torch_xla_ext.backend.work import Work
@@ -55,6 +56,7 @@ class ProcessGroupXlax(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
+    @opaque
     def shutdown(self) -> None:
         for engine in filter(None, (self._side, self.engine)):
             self._on_shutdown(engine)
@@ -68,6 +70,7 @@ class ProcessGroupXlax(dist.ProcessGroup):
         for engine in filter(None, (self._side, self.engine)):
             engine.guard.timeout = timeout.total_seconds()
 
+    @opaque
     def run(self, row: ops.Row, *args: Any, **kwargs: Any) -> Work:
         with self.engine.calling(row.name):
             work = self.engine.submit(self.engine.check(row, *args, **kwargs))
@@ -75,6 +78,7 @@ class ProcessGroupXlax(dist.ProcessGroup):
             self._batch.append(work)
         return work
 
+    @opaque
     def _each(self, row: ops.Row, outputs: Any, inputs: Any, opts: Any) -> Work:
         pairs = zip(outputs, inputs, strict=True)
         return Work.of_all([self.run(row, *pair, opts) for pair in pairs], outputs)
@@ -85,9 +89,11 @@ class ProcessGroupXlax(dist.ProcessGroup):
     def reduce_scatter_tensor_coalesced(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         return self._each(ops._reduce_scatter_base, outputs, tensors, opts)
 
+    @opaque
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
         return self._barrier(getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout))
 
+    @opaque
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every barrier names all the ranks that miss it."""
         self._barrier(False, timeout)
@@ -106,6 +112,7 @@ class ProcessGroupXlax(dist.ProcessGroup):
     def _start_coalescing(self, device: Any) -> None:
         self._batch = []
 
+    @opaque
     def _end_coalescing(self, device: Any) -> Work:
         works, self._batch = self._batch or [], None
         return Work.of_all(works, [])

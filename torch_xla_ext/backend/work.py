@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import autograd
+from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.errors import WaitTimeoutError
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.guard import Guard
@@ -45,6 +46,7 @@ class _AllOf(Flight):
     def __init__(self, works: Sequence["Work"]) -> None:
         self.works = works
 
+    @opaque
     def wait(self, seconds: float) -> bool:
         return all(work.is_completed() for work in self.works)
 
@@ -52,6 +54,7 @@ class _AllOf(Flight):
 class _Future(torch.futures.Future[Any]):
     """Ctrl-C can interrupt its wait, and that of the futures that follow from it."""
 
+    @opaque
     def wait(self) -> Any:
         if not self.done():
             done = threading.Event()
@@ -59,6 +62,7 @@ class _Future(torch.futures.Future[Any]):
             done.wait()
         return super().wait()
 
+    @opaque
     def then(self, callback: Callable[[Any], Any]) -> "_Future":
         follower = _Future()
 
@@ -109,12 +113,14 @@ class Work(dist.Work):
                     self._error = error
                 self._flight = OVER
 
+    @opaque
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         self._settle(timeout.total_seconds() if timeout else None)
         if self._error:
             raise self._error
         return True
 
+    @opaque
     def is_completed(self) -> bool:
         if self._flight.wait(0):
             self._settle()
@@ -143,6 +149,7 @@ class Work(dist.Work):
 
     _source_rank = source_rank
 
+    @opaque
     def get_future(self) -> "torch.futures.Future[Any]":
         """On the device route this waits, so that callbacks trace on the caller's thread."""
         if self._future is None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_xla_ext._compat.autograd import DispatchKey
+from torch_xla_ext._compat.dynamo import opaque
 
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 
@@ -29,6 +30,7 @@ def xla_kernel(
     # Without a kernel for XLA, the generic one ran. `call_boxed` would crash on its list results.
     had_kernel = operator.has_kernel_for_dispatch_key(DispatchKey.XLA)
 
+    @opaque
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         before = functools.partial(previous.call_boxed, keys) if had_kernel else generic
         return replacement(before, *args, **kwargs)
@@ -40,6 +42,7 @@ def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """The same, ahead of any device's kernel: for an operator that torch_xla must keep."""
     operator = pkgutil.resolve_name(target)
 
+    @opaque
     def kernel(keys: Any, *args: Any) -> Any:
         rest = functools.partial(operator.redispatch, keys.remove(DispatchKey.BackendSelect))
         return replacement(rest, *args)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patches.kernels import first_kernel
@@ -79,6 +80,7 @@ def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
 # An operator with no XLA kernel copies its inputs with `_to_cpu`. `item()` and `bool()` do too.
 @patch("torch:ops.aten._to_cpu.default", _FIRST, _WHY, "tensors", how=first_kernel)
 @patch("torch_xla:_XLAC._xla_get_cpu_tensors", _FIRST, _WHY, how=rebind)
+@opaque
 def _download(original: _Original, tensors: Any) -> Any:
     if any(tensor is not None and xla.holds(tensor) for tensor in tensors):
         return _read(tensors, original, tensors)
@@ -86,6 +88,7 @@ def _download(original: _Original, tensors: Any) -> Any:
 
 
 @patch("torch_xla:_XLAC._xla_sync_multi", _FIRST, _WHY, how=rebind)  # As in `xm.save`.
+@opaque
 def _sync_some(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if any(map(xla.is_pending, tensors)):
         scheduler.flush_collectives()
@@ -98,6 +101,7 @@ def _sync_some(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> 
     "Notes that the collectives in flight have ended",
     how=rebind,
 )
+@opaque
 def _wait_for_device(original: _Original, devices: Any) -> None:
     original(devices)
     in_flight.merge_ended()
@@ -109,6 +113,7 @@ def _wait_for_device(original: _Original, devices: Any) -> None:
     "Keeps a `torch.compile` graph from overtaking the collectives that are pending",
     how=rebind,
 )
+@opaque
 def _replay(original: _Original, *args: Any) -> Any:
     scheduler.flush_collectives()
     return original(*args)

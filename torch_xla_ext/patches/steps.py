@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.patches.registry import When, patch, rebind
 from torch_xla_ext.schedule.scheduler import scheduler
@@ -11,6 +12,7 @@ from torch_xla_ext.schedule.scheduler import scheduler
 _WHY = "Keeps `xm` collectives, which pin their layouts, out of a program that holds xlax's"
 
 
+@opaque
 def _collective(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     scheduler.before_xm_collective()
     return original(*args, **kwargs)
@@ -39,6 +41,7 @@ _SEEDS = "Keeps random numbers the same wherever xlax cuts the graph"
     f"{_SEEDS}, and notes that the fused collectives are now in flight",
     how=rebind,
 )
+@opaque
 def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     with scheduler.launching:
         scheduler.seeds.restore_base()
@@ -50,6 +53,7 @@ def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 
 @patch("torch_xla:_XLAC._xla_set_rng_seed", When.FIRST_USE, _SEEDS, how=rebind)
+@opaque
 def _set_seed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     scheduler.seeds.note_new_base()
@@ -57,6 +61,7 @@ def _set_seed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 
 @patch("torch_xla:_XLAC._get_base_seed_as_tensor", When.FIRST_USE, _SEEDS, how=rebind)
+@opaque
 def _base_seed(original: Callable[..., Any], device: str) -> Any:
     scheduler.seeds.restore_base()
     return original(device)

@@ -20,6 +20,7 @@ import torch
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.hlo.lowering import Groups
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.completion import Completion
@@ -68,6 +69,7 @@ class Scheduler:
         elif flush is not Flush.NOTHING:
             self.flush(operands)
 
+    @opaque
     def traces_alike(self) -> bool:
         """Whether the user vouches that all ranks trace the same graph here."""
         return True in self._regions or bool(xla.compiled_step_name())
@@ -83,6 +85,7 @@ class Scheduler:
             autograd.after_backward(lambda: autograd.after_backward(self._end_backward))
         return backward != -1
 
+    @opaque
     def _end_backward(self) -> None:
         self._flushing_pass = None
         self.flush_collectives()
@@ -159,6 +162,7 @@ class Scheduler:
     def forget_collectives(self) -> None:
         self._token = None
 
+    @opaque
     def flush(self, operands: Sequence[torch.Tensor] = ()) -> None:
         """Launch all pending work, without `sync()`'s step closures and new random seed.
 
@@ -200,6 +204,7 @@ class Scheduler:
         """Nothing is pending that the next call would have to launch."""
         self._flushed_at = xla.tensors_made()
 
+    @opaque
     def flush_collectives(self) -> None:
         if self.has_collectives():
             self.flush()

@@ -22,6 +22,9 @@ FORMAT_VERSION = 1
 _SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
 _RANKS = [sys.executable, "-m", "torch_xla_ext.cli.bench.ranks"]
 _MATMUL_ROUNDS = 100
+_ON_FOUR_RANKS = [
+    f"all_gather_object, {size} array, 4 ranks" for size in ("256 KiB", "1 MiB", "4 MiB")
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +86,8 @@ def main(args: argparse.Namespace) -> int:
     else:
         for count in [2] if args.targets else args.n:
             rows += _launch(job, CPU_NUM_DEVICES=str(count))
+        if args.targets and any(args.only in name for name in _ON_FOUR_RANKS):
+            rows += _launch(job | {"arrays_only": True}, CPU_NUM_DEVICES="4")
         if args.targets and args.only in "matmul-heavy step":
             rows.append(_matmul_target())
     failures = [row["failure"] for row in rows if "failure" in row]

@@ -76,7 +76,7 @@ def _rank_main(_: int, job: dict[str, Any], path: str) -> None:
     }
     clock = Clock(groups["gloo"])
     if job["kind"] == "targets":
-        rows = targets.measure(clock, groups, job["only"])
+        rows = targets.measure(clock, groups, job["only"], arrays_only="arrays_only" in job)
     else:
         rows = _sweep(clock, groups, job["sizes"], job["only"])
     for row in rows:

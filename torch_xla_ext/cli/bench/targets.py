@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +15,25 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torch_xla_ext import fused
 from torch_xla_ext.cli.bench import workloads
-from torch_xla_ext.cli.bench.report import Row, target
+from torch_xla_ext.cli.bench.report import Row, size_text, target
 from torch_xla_ext.cli.bench.timing import Clock
 
 _Run = Callable[[], object]
 # Many short rounds, so that a noisy machine slows both sides alike.
-_RACE_SECONDS = 10
+_RACE_SECONDS = 6
+_NO_REGION = contextlib.nullcontext
+_COPIES = "copy_ and .to(), with nothing in flight"
+_HELD = "all_reduce after a long computation, until it returns"
+_LIVE = "all_reduce, with 10,000 live tensors"
+
+
+class _Race(NamedTuple):
+    name: str
+    make: Callable[[str], _Run]  # For "xlax", or for the peer.
+    peer: str
+    limit: float
+    calls: int  # In each round.
+    also: str | None = None  # What else of one call must not exceed the peer's.
 
 
 def _training_step(group: Any, region: Callable[[], Any] = contextlib.nullcontext) -> _Run:
@@ -39,9 +53,69 @@ def _training_step(group: Any, region: Callable[[], Any] = contextlib.nullcontex
     return step
 
 
-def measure(clock: Clock, groups: dict[str, Any], only: str) -> Iterator[Row]:
+def _layers(region: Callable[[], Any]) -> _Run:
+    """20 layers, with a small all-reduce between each two."""
+    weights = [(torch.randn(512, 512) / 23).to("xla") for _ in range(20)]
+    batch = torch.randn(256, 512).to("xla")
+
+    def step() -> None:
+        with region():
+            x = batch
+            for weight in weights:
+                x = (x @ weight).tanh()
+                dist.all_reduce(mean := x.mean(0), dist.ReduceOp.AVG)
+                x = x - mean
+        workloads.settle()
+
+    return step
+
+
+def _copy_cost(clock: Clock) -> Iterator[Row]:
+    """Only a process's first measurement can have a time from before its first collective."""
+    x, y = torch.ones(8).to("xla"), torch.ones(8).to("xla")
+    runs = [lambda: y.copy_(x.to(torch.float64)), lambda: x + x + x]
+
+    def relative() -> float:  # The two times are far apart, so each is set against other work.
+        copying, adding = clock.race(runs, [200, 200], 60)
+        return copying / adding
+
+    before = relative()
+    dist.all_reduce(torch.ones(1).to("xla"))
+    yield target(_COPIES, "before any collective", relative(), before, 1.1, "")
+
+
+def _held_share(clock: Clock) -> Iterator[Row]:
+    x, times = torch.eye(1200).to("xla"), []
+    for _ in range(8):
+        dist.barrier()
+        start = time.perf_counter()
+        dist.all_reduce(total := (x @ x @ x @ x @ x @ x).sum())
+        returned = time.perf_counter()
+        total.item()
+        ended = time.perf_counter()
+        times.append((clock.worst(returned - start), clock.worst(ended - start)))
+    held, whole = map(statistics.median, zip(*times[1:], strict=True))
+    yield target(_HELD, "until the result", held, whole, 0.2)
+
+
+def _live_tensors(clock: Clock) -> Iterator[Row]:
+    x, times = torch.zeros(2).to("xla"), []
+
+    def ready() -> None:
+        dist.all_reduce(x)
+        x.cpu()
+
+    for count in (0, 10_000) * 5:
+        live = [torch.zeros(2).to("xla") for _ in range(count)]
+        ready()
+        times.append(clock.race([ready], [20], 5)[0])
+        del live
+    few, many = statistics.median(times[::2]), statistics.median(times[1::2])
+    yield target(_LIVE, "with none", many, few, 1.2)
+
+
+def _races(groups: dict[str, Any]) -> Iterator[_Race]:
     lengths = random.Random(dist.get_rank())
-    array = np.ones(32 << 20, np.uint8)
 
     def strings(_: int) -> list[str]:
         return ["x" * lengths.randrange(20, 400) for _ in range(4)]
@@ -49,52 +123,60 @@ def measure(clock: Clock, groups: dict[str, Any], only: str) -> Iterator[Row]:
     def gathering(make: Callable[[int], Any], backend: str) -> _Run:
         return workloads.objects(make, backend, groups.get(backend)).run
 
-    def moving(call: str, backend: str) -> _Run:
-        return workloads.tensors(call, 4 << 20, backend, groups.get(backend)).run
+    def gathering_array(size: int, backend: str) -> _Run:
+        array = np.ones(size, np.uint8)
+        return gathering(lambda _: array, backend)
+
+    def moving(call: str, size: int, backend: str) -> _Run:
+        return workloads.tensors(call, size, backend, groups.get(backend)).run
 
     def training(region: Callable[[], Any], backend: str) -> _Run:
-        return _training_step(
-            groups[backend], region if backend == "xlax" else contextlib.nullcontext
-        )
+        return _training_step(groups[backend], region if backend == "xlax" else _NO_REGION)
 
-    part = functools.partial
-    # What, how to make it for a backend, the peer, the limit, calls a round, what else is limited.
-    targets: list[tuple[str, Callable[[str], _Run], str, float, int, str | None]] = [
-        (
-            "all_gather_object, short strings",
-            part(gathering, strings),
-            "mesh_reduce",
-            0.05,
-            5,
-            None,
-        ),
-        ("all_gather_object, short strings", part(gathering, strings), "gloo", 1.5, 100, None),
-        (
-            "all_gather_object, 32 MiB array",
-            part(gathering, lambda _: array),
-            "gloo",
-            1,
-            1,
-            "peak_bytes",
-        ),
-        ("all_reduce, 4 MiB", part(moving, "all_reduce"), "xm", 1.25, 10, None),
-        ("scatter, 4 MiB", part(moving, "scatter"), "xla", 1.1, 10, None),
-        ("gather, 4 MiB", part(moving, "gather"), "xla", 1.1, 10, None),
-        ("DDP step", part(training, contextlib.nullcontext), "xla", 1.15, 3, None),
-        ("DDP step in fused()", part(training, fused), "xla", 1.05, 3, "executions"),
-    ]
-    for name, make, peer, limit, calls, also in targets:
-        if only not in name:
-            continue
-        runs = [make("xlax"), make(peer)]
-        clock.race(runs, [4, 4], 1)
-        if also:
-            ours, theirs = (clock.one_call(run)[also] for run in runs)
-            label, unit = ("peak memory", "B") if also == "peak_bytes" else (also, "")
-            yield target(f"{name}: {label}", peer, ours, theirs, 1, unit)
-        a_round = calls * sum(clock.race(runs, [calls, calls], 1))
-        ours, theirs = clock.race(runs, [calls, calls], max(int(_RACE_SECONDS / a_round), 11))
-        yield target(name, peer, ours, theirs, limit)
+    part, ranks = functools.partial, dist.get_world_size()
+    for size in (256 << 10, 1 << 20, 4 << 20):
+        name = f"all_gather_object, {size_text(size)} array, {ranks} ranks"
+        yield _Race(name, part(gathering_array, size), "gloo", 1, 5)
+    name = "all_gather_object, short strings"
+    yield _Race(name, part(gathering, strings), "mesh_reduce", 0.05, 5)
+    yield _Race(name, part(gathering, strings), "gloo", 0.8, 100)
+    name = "all_gather_object, 32 MiB array"
+    yield _Race(name, part(gathering_array, 32 << 20), "gloo", 0.4, 1, "peak_bytes")
+    yield _Race("all_reduce, 8 B", part(moving, "all_reduce", 8), "xm", 1.1, 100)
+    yield _Race("all_reduce, 4 MiB", part(moving, "all_reduce", 4 << 20), "xm", 1.05, 10)
+    for call in ("scatter", "gather"):
+        yield _Race(f"{call}, 4 MiB", part(moving, call, 4 << 20), "xla", 1.1, 10)
+    yield _Race("DDP step", part(training, _NO_REGION), "xla", 1.08, 3)
+    yield _Race("DDP step in fused()", part(training, fused), "xla", 1.05, 3, "executions")
+    yield _Race(
+        "20 layers with isolated calls",
+        lambda side: _layers(_NO_REGION if side == "xlax" else fused),
+        *("fused()", 1.5, 2),
+    )
+
+
+def _run_race(clock: Clock, race: _Race) -> Iterator[Row]:
+    runs, calls = [race.make("xlax"), race.make(race.peer)], [race.calls] * 2
+    clock.race(runs, [4, 4], 1)
+    if race.also:
+        ours, theirs = (clock.one_call(run)[race.also] for run in runs)
+        label, unit = ("peak memory", "B") if race.also == "peak_bytes" else (race.also, "")
+        yield target(f"{race.name}: {label}", race.peer, ours, theirs, 1, unit)
+    a_round = race.calls * sum(clock.race(runs, calls, 1))
+    ours, theirs = clock.race(runs, calls, max(int(_RACE_SECONDS / a_round), 11))
+    yield target(race.name, race.peer, ours, theirs, race.limit)
+
+
+def measure(
+    clock: Clock, groups: dict[str, Any], only: str, *, arrays_only: bool = False
+) -> Iterator[Row]:
+    """With `arrays_only`, just the targets that are set for more than one rank count."""
+    for name, figure in [(_COPIES, _copy_cost), (_HELD, _held_share), (_LIVE, _live_tensors)]:
+        if only in name and not arrays_only:
+            yield from figure(clock)
+    for race in _races(groups):
+        if only in race.name and (race.name.endswith("ranks") or not arrays_only):
+            yield from _run_race(clock, race)
 
 
 def matmul_times() -> Iterator[float]:
