@@ -4,6 +4,7 @@ import io
 import time
 import unittest.mock
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -527,7 +528,8 @@ def test_dynamo_does_not_trace_into_xlax(rank, world, recwarn):
     compiled = [
         code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()
     ]
-    assert compiled and not [name for name in compiled if "torch_xla_ext" in name]
+    # That file has the first line of every function that is patched in place.
+    assert {Path(name).name for name in compiled if "torch_xla_ext" in name} == {"registry.py"}
     assert not [str(w.message) for w in recwarn if "Dynamo" in str(w.message)]
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import autograd, c10d, xla
+from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend import object_ops
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.patches.kernels import xla_kernel
@@ -25,6 +26,7 @@ def _for_xlax_groups(name: str, why: str, ours: Callable[..., Any]) -> None:
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
     @patch(f"{C10D}:{name}", When.FIRST_GROUP, why, " ".join(inspect.signature(ours).parameters))
+    @opaque
     def choose(original: _Original, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(parameters, args, strict=False))
         arguments = defaults | given | kwargs
