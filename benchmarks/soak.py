@@ -27,7 +27,7 @@ from harness import compiles, run_ranks, same
 
 CALLS, WARM_UP = 20_000, 2_000
 MAX_GROWTH_MIB = 8
-FAULTS, AT_A_TIME = 50, 5
+FAULTS, AT_A_TIME = 50, 2
 FROZEN_TIMEOUT, KILLED_TIMEOUT = 6, 600
 WIDTH = 12
 
@@ -185,13 +185,7 @@ def fault_run(seed, port):
                 if (rank, count) == (victim, fatal_call):  # From outside, so the GIL has no say.
                     script = f"sleep {delay:.4f}; touch {stamp}; kill -{how} {os.getpid()}"
                     subprocess.Popen(["sh", "-c", script])
-                kind = mix.random.choice(mix.kinds)
-                try:
-                    mix.step(kind)
-                except RuntimeError as error:
-                    if isinstance(error, CollectiveError) or kind != mix.call_fused_all_reduce:
-                        raise
-                    dist.barrier()  # Reading a fused result raises torch_xla's own error.
+                mix.step()
         assert caught.value.culprits == [victim], str(caught.value)
         seconds = time.time() - stamp.stat().st_mtime
         assert how == "STOP" or seconds < 10, f"named after {seconds:.1f} s: {caught.value}"
