@@ -119,7 +119,7 @@ def test_one_ranks_wrong_arguments_fail_the_call_everywhere(rank, world):
 CALLS = {
     "all_reduce": lambda: dist.all_reduce(ones()),
     "all_gather_object": lambda: dist.all_gather_object([None] * 4, 0),
-    "barrier": dist.barrier,
+    "barrier": lambda: dist.barrier(),
     "broadcast": lambda: dist.broadcast(ones(4, "cpu"), 1, async_op=True).wait(),
 }
 

@@ -209,6 +209,16 @@ def test_copies_pass_no_hook_while_nothing_is_in_flight(rank, world, region):
     assert python_calls(copies)
     torch_xla.sync(wait=True)
     end = time.monotonic() + 30
-    while python_calls(copies):  # Even if nothing is ever read.
-        assert time.monotonic() < end
+    while calls := python_calls(copies):  # Even if nothing is ever read.
+        assert time.monotonic() < end, set(calls)
     same(y, [2] * 4)
+
+
+@on_ranks(2)
+def test_set_device_makes_the_local_rank_a_name_of_the_device_at_any_time(rank, world):
+    works()
+    torch.xla.set_device(rank)
+    for _ in range(40):
+        same(torch.ones(1).to(f"xla:{rank}") + torch.ones(1, device=f"xla:{rank}"), [2])
+    dist.all_reduce(x := torch.ones(1).to(f"xla:{rank}"))
+    same(x.to(f"xla:{rank}", torch.int32), [2])

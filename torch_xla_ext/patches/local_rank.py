@@ -6,18 +6,30 @@ from typing import Any
 import torch
 import torch_xla.runtime as xr
 
-from torch_xla_ext.patches import reads
-from torch_xla_ext.patches.device.index import check_device, local_rank
-from torch_xla_ext.patches.kernels import xla_kernel
+from torch_xla_ext.patches.device.index import check_device, local_rank, naming
 from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patches.switch import Switch
 
 _Original = Callable[..., Any]
-_WHY = "`xla:LOCAL_RANK` means this process's device. Local rank 0 needs no such kernel"
+WHY = (
+    "`xla:LOCAL_RANK` means this process's device. The first collective takes these kernels out if "
+    "the program has not used that name, and `torch.xla.set_device` puts them back"
+)
+
+kernels = Switch(is_idle=lambda: False)
 
 
-def _beyond_rank_0(target: str, replacement: _Original) -> None:
+def switch_on_if_named() -> None:
+    if naming.is_used:
+        kernels.on()
+
+
+def beyond_rank_0(target: str, replacement: _Original) -> None:
     if local_rank():
-        xla_kernel(target, replacement)
+        kernels.off()
+        kernels.xla_kernel(target, replacement)
+        kernels.on()
+        naming.on_first_use = kernels.on
 
 
 def _own_index(index: int | None) -> int | None:
@@ -27,14 +39,14 @@ def _own_index(index: int | None) -> int | None:
     return 0
 
 
-def _on_own_device(options: dict[str, Any]) -> dict[str, Any]:
+def on_own_device(options: dict[str, Any]) -> dict[str, Any]:
     if (device := options.get("device")) and device.index and device.type == "xla":
         options["device"] = torch.device("xla", _own_index(device.index))
     return options
 
 
 def _create(previous: _Original, *args: Any, **options: Any) -> Any:
-    return previous(*args, **_on_own_device(options))
+    return previous(*args, **on_own_device(options))
 
 
 # torch's other factories call these.
@@ -46,12 +58,7 @@ for _name in [
     "linspace.default",
     "randperm.default",
 ]:
-    patch(f"torch:ops.aten.{_name}", When.FIRST_USE, _WHY, how=_beyond_rank_0)(_create)
-
-
-@patch("torch:ops.aten._to_copy.default", When.FIRST_USE, _WHY, "self dtype", how=_beyond_rank_0)
-def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
-    return reads.to_copy(previous, tensor, **_on_own_device(options))
+    patch(f"torch:ops.aten.{_name}", When.FIRST_USE, WHY, how=beyond_rank_0)(_create)
 
 
 @patch(

@@ -9,12 +9,14 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.patches import local_rank
 from torch_xla_ext.patches.kernels import first_kernel
 from torch_xla_ext.patches.registry import When, install, patch, rebind
 from torch_xla_ext.patches.switch import Switch
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]
+_TO_COPY = "torch:ops.aten._to_copy.default"
 _FIRST = When.FIRST_COLLECTIVE
 _WHY = (
     "Before a read, launches the fused collectives that it needs, so that they run once, and waits "
@@ -28,7 +30,9 @@ _copies = Switch(
 
 
 def _watch_first_reads() -> None:
+    local_rank.kernels.off()  # Ours must hand over to torch_xla's kernels, which stay.
     install(_FIRST)
+    local_rank.switch_on_if_named()
     scheduler.on_trace = in_flight.watch_reads = _copies.on
     _copies.on()
 
@@ -55,10 +59,9 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return torch.tensor(value, dtype=wide, device="cpu")
 
 
-@patch(
-    "torch:ops.aten._to_copy.default", _FIRST, _WHILE_NEEDED, "self dtype", how=_copies.xla_kernel
-)
-def to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
+@patch(_TO_COPY, When.FIRST_USE, local_rank.WHY, "self dtype", how=local_rank.beyond_rank_0)
+@patch(_TO_COPY, _FIRST, _WHILE_NEEDED, "self dtype", how=_copies.xla_kernel)
+def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
     device = options.get("device")
     if device and device.type == "cpu" and isinstance(tensor, torch.Tensor) and xla.holds(tensor):
         # `previous` would be entered with the GIL, which torch_xla then drops and, if the
@@ -67,13 +70,13 @@ def to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
         _read([tensor], torch.ops.aten._copy_from, tensor, host)
         layout = options.get("memory_format") or torch.preserve_format
         return host.to(options.get("dtype") or host.dtype, memory_format=layout)
-    return previous(_as_tensor(tensor), **options)
+    return previous(_as_tensor(tensor), **local_rank.on_own_device(options))
 
 
 @patch("torch:ops.aten.copy_.default", _FIRST, _WHILE_NEEDED, "self src", how=_copies.xla_kernel)
 def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
     if target.is_cpu and isinstance(source, torch.Tensor) and xla.holds(source):
-        return target.copy_(to_copy(previous, source, device=target.device))
+        return target.copy_(_to_copy(previous, source, device=target.device))
     return previous(target, _as_tensor(source), *args)
 
 

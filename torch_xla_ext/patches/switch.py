@@ -38,6 +38,11 @@ class Switch:
                 self._owner = threading.get_ident()
             self._library = autograd.register_kernels("aten", self._kernels)
 
+    def off(self) -> None:
+        library, self._library = self._library, None
+        if library:
+            library.reset()
+
     def _count(self) -> None:
         if threading.get_ident() != self._owner:
             # The dispatcher's table has no lock, so it must not change beside another thread.
@@ -45,6 +50,4 @@ class Switch:
             return
         self._calls += 1
         if self._calls % _CALLS_BETWEEN_LOOKS == 0 and not self._is_shared and self._is_idle():
-            library, self._library = self._library, None
-            if library:
-                library.reset()
+            self.off()

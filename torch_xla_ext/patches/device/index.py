@@ -1,10 +1,21 @@
 """Which device indices mean this process's device."""
 
 import os
+from collections.abc import Callable
 
 import torch
 
 Device = torch.device | str | int | None
+
+
+class _Naming:
+    """Whether the program calls its device `xla:LOCAL_RANK`, where that is not `xla:0`."""
+
+    is_used = False
+    on_first_use: Callable[[], None] | None = None
+
+
+naming = _Naming()
 
 
 def local_rank() -> int:
@@ -23,3 +34,7 @@ def check_device(device: Device) -> None:
             f"Expected this process's device, which is xla:{local_rank()} by its local rank, got "
             f'xla:{device}. A process drives one device, so plain "xla" names it too.'
         )
+    if device and not naming.is_used:
+        naming.is_used = True
+        if naming.on_first_use:
+            naming.on_first_use()
