@@ -41,8 +41,30 @@ def test_code_block(page, code, tmp_path, capsys):
 @pytest.mark.quick
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_first_script_learns_and_resumes_to_the_same_weights(tmp_path):
+    [code] = [block.values[1] for block in BLOCKS if block.values[0] == "getting-started.md"]
+    (tmp_path / "train.py").write_text(code)
+
+    def train(epochs, folder):
+        def main(rank, world):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            os.chdir(tmp_path / folder)
+            found = runpy.run_path("../train.py")
+            return found["model"][0].weight.tolist(), found["hits"]
+
+        return run_ranks(main, backend=None, env={"EPOCHS": epochs})[0]
+
+    train(1, "stopped")
+    weights, hits = train(2, "stopped")
+    assert (weights, hits) == train(2, "straight")
+    assert len(hits) == 101 and sum(hits) > 90
 
 
 @pytest.mark.quick

@@ -22,7 +22,7 @@ DDP_IGNORED_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
 
 def register_kernels(namespace: str, kernels: Iterable[tuple[Any, Any, str]]) -> Any:
     """As `torch.library.Library.impl` does, but quickly. The result's `reset()` removes them."""
-    library = torch._C._dispatch_library("IMPL", namespace, "")
+    library: Any = torch._C._dispatch_library("IMPL", namespace, "")
     with warnings.catch_warnings(action="ignore"):  # "Overriding a previously registered kernel"
         for operator, kernel, key in kernels:
             library.impl(operator.name(), getattr(DispatchKey, key), kernel, with_keyset=True)

@@ -41,7 +41,7 @@ def _own_index(index: int | None) -> int | None:
 
 def on_own_device(options: dict[str, Any]) -> dict[str, Any]:
     if (device := options.get("device")) and device.index and device.type == "xla":
-        options["device"] = torch.device("xla", _own_index(device.index))
+        options["device"] = torch.device("xla", _own_index(device.index) or 0)
     return options
 
 

@@ -56,7 +56,7 @@ _COPIES = "Copies XLA tensors to the host, after one launch for all of them"
 def _save(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if not (isinstance(tensors, dict) and (ties := _tied_names(tensors))):
         return original(tensors, *args, **kwargs)
-    scheduler.flush(tensors[names[0]] for names in ties)
+    scheduler.flush([tensors[names[0]] for names in ties])
     on_host = dict(tensors)
     for names in ties:  # They stay tied, so that safetensors refuses what it refuses on a GPU.
         on_host.update(dict.fromkeys(names, tensors[names[0]].detach().cpu().contiguous()))
