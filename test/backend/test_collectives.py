@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch_xla
-import torch_xla.debug.metrics as met
 
 import torch_xla_ext
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
@@ -16,6 +15,7 @@ from torch_xla_ext.cli import catalog
 
 from harness import (
     compiles,
+    executions,
     on_ranks,
     on_shared_ranks,
     own_output,
@@ -180,7 +180,7 @@ def test_ranks_that_differ_from_replica_ids(replica, world):
     gathered = [None] * world
     dist.all_gather_object(gathered, (rank, "x" * 9000))
     assert [first for first, _ in gathered] == [0, 1, 2, 3]
-    assert met.metric_data("ExecuteTime")[0] >= 14
+    assert executions() >= 13
 
 
 @pytest.mark.quick

@@ -174,7 +174,9 @@ class Engine:
             if not op.is_message and (backlog := self._executor.backlog()):
                 wait_and_finish(self.guard, call, FutureFlight(backlog))
             if op.only_agrees:
-                return Work(self._agree(op, call, fuse), call, OVER, wait_and_finish)
+                terms = self._agree(op, call, fuse)
+                self._log(op, call, fused=False)
+                return Work(terms, call, OVER, wait_and_finish)
             flight = self._start(op, call, fuse)
             flight = self._follow(op, call, flight)
         return Work(op.result, call, flight, functools.partial(wait_and_finish, self.guard))
@@ -255,9 +257,7 @@ class Engine:
         even, alike = terms.narrowest == terms.width, terms.form != DIFFERENT
         fused = fuse and route.on_device and not terms.flags & ISOLATED
         fused = fused and ((even and alike) or op.is_recorded)
-        if not op.call.number and log.isEnabledFor(logging.DEBUG):
-            how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
-            log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
+        self._log(op, call, fused)
         if op.is_recorded and not fused and self.members.size > 1:
             raise CollectiveArgumentError(
                 f"{call} takes the {route}. torch.compile would record its first result as a "
@@ -283,6 +283,12 @@ class Engine:
                 else:
                     scheduler.note_idle()
             return flight
+
+    def _log(self, op: Op, call: Call, fused: bool) -> None:
+        if log.isEnabledFor(logging.DEBUG) and not op.call.number:
+            route = op.route or self.router.route or routing.NO_RUNTIME
+            how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
+            log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
 
     def _transport(self, op: Op, route: Route) -> Transport:
         if route.on_device:

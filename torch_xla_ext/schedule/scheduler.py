@@ -61,13 +61,21 @@ class Scheduler:
         self._tracer = threading.main_thread()
         self._regions: list[bool] = []  # For each open region, whether ranks trace alike in it.
         self._flushing_pass: int | None = None
-        self._flushed_at: int | None = None  # The count of tensors when nothing was pending.
+        self._flushed_at: int | None = None  # The count of tensors at the last `note_idle`.
 
     def prepare(self, flush: Flush, operands: Sequence[torch.Tensor]) -> None:
         if flush is Flush.COLLECTIVES:
             self.flush_collectives()
-        elif flush is not Flush.NOTHING:
+        elif flush is not Flush.NOTHING and not self._is_idle(operands):
             self.flush(operands)
+
+    def _is_idle(self, operands: Sequence[torch.Tensor]) -> bool:
+        """Whether a call can do without a flush, in which torch_xla visits every live tensor."""
+        for operand in operands:
+            autograd.sync_view(operand)
+        if self._has_xm or self.has_collectives() or xla.tensors_made() != self._flushed_at:
+            return False
+        return not any(map(xla.is_pending, operands))
 
     @opaque
     def traces_alike(self) -> bool:
@@ -174,10 +182,6 @@ class Scheduler:
         for operand in operands:
             autograd.sync_view(operand)
         token = self.pending_token()
-        # torch_xla visits every live tensor to find the pending ones, and a large model has many.
-        is_idle = token is None and not self._has_xm and xla.tensors_made() == self._flushed_at
-        if is_idle and not any(map(xla.is_pending, operands)):
-            return
         try:
             device = xla.default_device()
             with self.launching:
@@ -201,7 +205,7 @@ class Scheduler:
             self.on_launch(token)
 
     def note_idle(self) -> None:
-        """Nothing is pending that the next call would have to launch."""
+        """Nothing is pending but, perhaps, a call's write to the base of a view."""
         self._flushed_at = xla.tensors_made()
 
     @opaque
