@@ -106,3 +106,10 @@ def test_compile_options_for_a_tpu_are_ignored(strict):
         return (x * 3).tolist()
 
     assert launch(program, 1, strict) == [[6, 6]]
+
+
+@on_ranks(2)
+def test_steps_that_differ_only_in_name_are_one_program(rank, world):
+    x, out = torch.ones(1).to("xla"), torch.zeros(2).to("xla")
+    torch_xla.compile(lambda: dist.all_gather_into_tensor(out, x), name=f"step{rank}")()
+    same(out, [1, 1])

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import logging
+import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -94,7 +95,9 @@ class Conduct:
             )
         program = ""
         if any(each.opcode != "all-reduce" for each in found):
-            _, _, text = _jax.XlaComputation(module).as_hlo_text(True).partition(",")  # No name.
+            # Without its names, which for a compiled step can hold a function's address.
+            _, _, text = _jax.XlaComputation(module).as_hlo_text(True).partition(",")
+            text = re.sub(r"^ENTRY \S+", "ENTRY", text, flags=re.M)
             program = hashlib.sha256(text.encode()).hexdigest()[:12]
         barriers = list(dict.fromkeys(each.groups for each in found))
         notices = collections.defaultdict(list)
