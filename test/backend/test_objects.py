@@ -97,6 +97,14 @@ def test_a_small_object_takes_one_uint8_all_gather(rank, world):
 
 
 @on_ranks(2)
+def test_arrays_of_like_size_take_one_execution(rank, world):
+    for calls, size in enumerate([5000, 256 << 10, 1 << 20, 4 << 20], 1):
+        for r, got in enumerate(gathered(np.full(size - rank, rank, np.uint8))):
+            assert np.array_equal(got, np.full(size - r, r)) and got.flags.writeable
+        assert executions() == calls
+
+
+@on_ranks(2)
 def test_sizes_up_to_a_mebibyte_compile_few_programs(rank, world):
     sizes = random.Random(0)
     for call in range(50):  # Four calls each.

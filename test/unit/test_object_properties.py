@@ -122,9 +122,9 @@ class ThreadWire:
     def __init__(self, rank, slots, barrier):
         self.rank, self.size, self._slots, self._barrier = rank, len(slots), slots, barrier
 
-    def size_range(self, size):
-        sizes = self.all_gather(np.array(size), True)
-        return int(sizes.min()), int(sizes.max())
+    def all_gather_or_sizes(self, row, size):
+        sizes = self.all_gather(np.array(size), True).tolist()
+        return (min(sizes), max(sizes)) if max(sizes) > len(row) else self.all_gather(row, True)
 
     def all_gather(self, row, keep):
         self._slots[self.rank] = row

@@ -62,7 +62,9 @@ class Op(NamedTuple):
     is_recorded: bool = False  # Whether a `torch.compile` graph will replay it.
     timeout: float | None = None
     refusal: str | None = None  # Why this rank wants the meeting to fail on all ranks.
-    only_agrees: bool = False  # If true, nothing is sent, and its result is the settled terms.
+    # The slot size that this rank would like. If any rank's exceeds the transfer's, nothing is
+    # sent, and the result is the `Terms`, with the range of the claims.
+    claim: int = 0
     on_xla: bool = False  # Whether it has a transfer of XLA tensors.
     is_message: bool = False
 
@@ -165,19 +167,20 @@ class Engine:
             if not call.number:
                 call = self.guard.begin(call, collective=not self._is_unchecked(op, fuse))
             if op.flush is Flush.GRAPH_AND_WAIT:
-                if not op.timeout:
+                if not op.timeout:  # A stuck call is then named, and not this one.
                     in_flight.wait()
                 idle = FutureFlight(in_background(xla.wait_for_device))
                 wait_and_finish(self.guard, call, idle, deadline=op.timeout)
+                in_flight.wait()
             if op.async_op and self._goes_to_background(op):
                 return self._in_background(op, call)
             if not op.is_message and (backlog := self._executor.backlog()):
                 wait_and_finish(self.guard, call, FutureFlight(backlog))
-            if op.only_agrees:
-                terms = self._agree(op, call, fuse)
+            terms = self._agree(op, call, fuse)
+            if op.claim and op.transfer and terms.width > op.transfer.send[0]:
                 self._log(op, call, fused=False)
                 return Work(terms, call, OVER, wait_and_finish)
-            flight = self._start(op, call, fuse)
+            flight = self._start(op, call, fuse, terms)
             flight = self._follow(op, call, flight)
         return Work(op.result, call, flight, functools.partial(wait_and_finish, self.guard))
 
@@ -229,7 +232,7 @@ class Engine:
         """Make sure that all ranks make this call, and settle its padding and its mode."""
         if (transfer := op.transfer) is None:
             return self.guard.agree(call, refusal=op.refusal, timeout=op.timeout)
-        slots = transfer.send + transfer.receive
+        slots = (op.claim,) if op.claim else transfer.send + transfer.receive
         # One rank that must launch now, as in DDP's join(), makes all of them launch.
         flags = (0 if fuse else ISOLATED) | (0 if xla.runtime_started() else NO_RUNTIME)
         narrowest, width = min(slots), max(slots)
@@ -249,8 +252,7 @@ class Engine:
             self.router.learn(self.guard.share(call, routing.own_replica()))
         return terms
 
-    def _start(self, op: Op, call: Call, fuse: bool) -> Flight:
-        terms = self._agree(op, call, fuse)
+    def _start(self, op: Op, call: Call, fuse: bool, terms: Terms) -> Flight:
         if (transfer := op.transfer) is None:
             return OVER
         route = op.route or self.router.route or routing.NO_RUNTIME
@@ -321,7 +323,8 @@ class Engine:
         """Agree, start and wait on the group's own thread, which also keeps the deadline."""
 
         def run() -> None:
-            wait_and_finish(self.guard, call, self._start(op, call, fuse=False))
+            terms = self._agree(op, call, fuse=False)
+            wait_and_finish(self.guard, call, self._start(op, call, False, terms))
 
         def finish(call: Call, flight: Flight, patience: float | None) -> None:
             if patience or scheduler.has_collectives():  # Only this thread can launch those.

@@ -11,6 +11,7 @@ from torch_xla_ext.backend import ops
 from torch_xla_ext.backend.engine import Engine, Op
 from torch_xla_ext.backend.work import Work
 from torch_xla_ext.errors import CollectiveError, also_like, name_ranks, ranks_by_text
+from torch_xla_ext.guard.agreement import Terms
 from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.objects import payload
 from torch_xla_ext.objects.exchange import Exchange, SendError
@@ -20,11 +21,9 @@ from torch_xla_ext.transport.transfer import Transfer
 
 Move = Callable[[Exchange], list[np.ndarray]]
 
-_NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
-
 
 class ObjectTransport:
-    """The ranks agree on the call before its first frame. `route` can keep it on the host."""
+    """The ranks agree on the call with its first frame. `route` can keep it on the host."""
 
     def __init__(self, engine: Engine, name: str, detail: str, route: Route | None) -> None:
         self.rank, self.size = engine.members.rank, engine.members.size
@@ -73,6 +72,7 @@ class ObjectTransport:
         root: int | None,
         keep: bool,
         async_op: bool = False,
+        claim: int = 0,
     ) -> Work:
         """Run one collective on a flat array. Its result has `size` bytes."""
         result, width = torch.empty(size, dtype=torch.uint8, device="cpu"), min(len(data), size)
@@ -88,19 +88,16 @@ class ObjectTransport:
             row.lowering,
             row.on_host,
         )
-        op = Op(self._call, transfer, self._flush, self._route, result, async_op)
+        op = Op(self._call, transfer, self._flush, self._route, result, async_op, claim=claim)
         self._call = (work := self._engine.submit(op)).call
         return work
 
-    def size_range(self, size: int) -> tuple[int, int] | None:
-        if not self._engine.options.checks:
-            return None
-        slots = Transfer([_NO_BYTES], [_NO_BYTES], (size,), (size,))
-        work = self._engine.submit(
-            Op(self._call, slots, self._flush, self._route, only_agrees=True)
-        )
-        self._call, terms = work.call, work.result()
-        return terms.narrowest, terms.width
+    def all_gather_or_sizes(self, row: np.ndarray, size: int) -> np.ndarray | tuple[int, int]:
+        claim = max(size, len(row)) if self._engine.options.checks else 0
+        work = self._submit(ops.allgather, row, self.size * len(row), None, True, claim=claim)
+        if isinstance(result := work.result(), Terms):
+            return result.narrowest, result.width
+        return result.numpy().reshape(self.size, -1)
 
     def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray:
         work = self._submit(ops.allgather, row, self.size * len(row), None, keep)

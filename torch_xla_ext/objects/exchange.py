@@ -17,8 +17,8 @@ class FrameTransport(Protocol):
     rank: int
     size: int
 
-    def size_range(self, size: int) -> tuple[int, int] | None:
-        """The least and the greatest of all ranks' sizes, if they are to be had for nothing."""
+    def all_gather_or_sizes(self, row: np.ndarray, size: int) -> np.ndarray | tuple[int, int]:
+        """If some rank's `size` exceeds the row's, it may give the least and the greatest size."""
 
     def all_gather(self, row: np.ndarray, keep: bool) -> np.ndarray: ...
 
@@ -131,14 +131,15 @@ class Exchange:
         """All ranks' payloads on the root, or on every rank if there is none."""
         transport = self._transport
         [payload], flags = self._pickle([item])
-        keep, width = root in (None, transport.rank), frames.FRAME_BYTES
+        keep, first = root in (None, transport.rank), self._frame(payload, flags)
         # Every rank reads the first frame, so it stays small where only the root wants the objects.
-        if root is None and (sizes := transport.size_range(frames.HEADER_BYTES + payload.size)):
-            width = plan.first_frame(*sizes, transport.size)
-        rows = transport.all_gather(self._frame(payload, flags, width), True)
+        wanted = frames.HEADER_BYTES + payload.size if root is None else 0
+        if isinstance(rows := transport.all_gather_or_sizes(first, wanted), tuple):
+            first = self._frame(payload, flags, plan.first_frame(*rows, transport.size))
+            rows = transport.all_gather(first, True)
         opened = self._open(dict(enumerate(rows)))
         arrivals = [_Arrival(frame) for frame in opened] if keep else []
-        start = width - frames.HEADER_BYTES
+        start = rows.shape[1] - frames.HEADER_BYTES
         if all(frame.size <= start for frame in opened):
             return [arrival.data for arrival in arrivals]
 
