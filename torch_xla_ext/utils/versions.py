@@ -3,8 +3,8 @@
 import functools
 import importlib.metadata
 
-_SERIES = "2.9"
-_JAXLIB = "0.7.1"
+_SERIES = ("2.8", "2.9")
+_JAXLIBS = ("0.7.1", "0.7.2")
 
 
 @functools.cache
@@ -20,25 +20,47 @@ def _found(distribution: str) -> str:
     return f"{distribution} {version}" if version else f"no {distribution}"
 
 
+def _series(version: str | None) -> str:
+    return ".".join((version or "").split(".")[:2])
+
+
 def supports_torch(version: str) -> bool:
-    return version.startswith(f"{_SERIES}.")
+    return _series(version) in _SERIES
+
+
+def is_torch_2_8() -> bool:
+    return _series(installed("torch")) == "2.8"
+
+
+def torch_requirements() -> str:
+    """The arguments for pip that give a matching pair, and keep a supported torch."""
+    series = "2.8" if is_torch_2_8() else _SERIES[-1]
+    return f"'torch=={series}.*' 'torch_xla=={series}.*'"
 
 
 def require_supported_torch() -> None:
-    names = ("torch", "torch_xla")
-    if not all(supports_torch(installed(name) or "") for name in names):
+    torch, torch_xla = _series(installed("torch")), _series(installed("torch_xla"))
+    if torch != torch_xla or torch not in _SERIES:
         raise ImportError(
-            f"torch_xla_ext needs torch {_SERIES} and torch_xla {_SERIES} but found "
-            f"{' and '.join(map(_found, names))}, so run "
-            f"`pip install 'torch=={_SERIES}.*' 'torch_xla=={_SERIES}.*'`."
+            f"torch_xla_ext needs torch and torch_xla both {' or both '.join(_SERIES)} but found "
+            f"{_found('torch')} and {_found('torch_xla')}, so run "
+            f"`pip install {torch_requirements()}`."
+        )
+
+
+def require_torch_2_9(feature: str) -> None:
+    """For a feature that torch 2.8 cannot run. Call it when the feature is used."""
+    if is_torch_2_8():
+        raise NotImplementedError(
+            f"{feature} needs torch and torch_xla 2.9 but found {_found('torch')}, so run "
+            "`pip install 'torch==2.9.*' 'torch_xla==2.9.*'`."
         )
 
 
 def require_jaxlib(user: str) -> None:
-    names = ("jax", "jaxlib")
-    if any(installed(name) != _JAXLIB for name in names):
+    if installed("jax") != installed("jaxlib") or installed("jaxlib") not in _JAXLIBS:
         raise ImportError(
             f"{user} needs the `cpu` extra of torch-xla-ext but found "
-            f"{' and '.join(map(_found, names))}, so run "
-            f"`pip install jax=={_JAXLIB} jaxlib=={_JAXLIB}`."
+            f"{_found('jax')} and {_found('jaxlib')}, so run "
+            f"`pip install jax=={_JAXLIBS[0]} jaxlib=={_JAXLIBS[0]}`."
         )

@@ -42,7 +42,7 @@ def _explain(output: str) -> str:
     if "undefined symbol" in output:
         return (
             "torch_xla was built for another torch than the one that loads, so run "
-            "`pip install --force-reinstall 'torch==2.9.*' 'torch_xla==2.9.*'`."
+            f"`pip install --force-reinstall {versions.torch_requirements()}`."
         )
     if re.search(r"version `GLIBC(XX)?_[\d.]+' not found", output):
         return "torch_xla needs a newer glibc or libstdc++ than the one that loads, so update it."
