@@ -10,6 +10,7 @@ import torch
 
 from torch_xla_ext._compat.autograd import DispatchKey
 from torch_xla_ext._compat.dynamo import opaque
+from torch_xla_ext.utils import versions
 
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 
@@ -20,19 +21,34 @@ def _register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
         _libraries[-1].impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
+def _ahead_of_xla(operator: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        rest = functools.partial(operator.redispatch, keys.remove(DispatchKey.BackendSelect))
+        is_xla = keys.has(DispatchKey.XLA)
+        return replacement(rest, *args, **kwargs) if is_xla else rest(*args, **kwargs)
+
+    return kernel
+
+
 def xla_kernel(
     target: str, replacement: Callable[..., Any], register: Callable[..., None] = _register
 ) -> None:
     """Make XLA tensors reach `replacement(previous kernel, ...)`."""
     operator = pkgutil.resolve_name(target)
-    previous = torch.library.get_kernel(operator, "XLA")
     generic = functools.partial(operator._op_dk, DispatchKey.CompositeExplicitAutograd)
     # Without a kernel for XLA, the generic one ran. `call_boxed` would crash on its list results.
     had_kernel = operator.has_kernel_for_dispatch_key(DispatchKey.XLA)
+    previous = None
+    if had_kernel and not versions.is_torch_2_8():
+        previous = torch.library.get_kernel(operator, "XLA")
+    # torch 2.8 cannot call a kernel that has been replaced. So ours goes ahead of it if that place
+    # is free, and the generic one stands in for it if not.
+    elif had_kernel and not operator.has_kernel_for_dispatch_key(DispatchKey.BackendSelect):
+        return register(operator, _ahead_of_xla(operator, replacement), "BackendSelect")
 
     @opaque
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        before = functools.partial(previous.call_boxed, keys) if had_kernel else generic
+        before = functools.partial(previous.call_boxed, keys) if previous else generic
         return replacement(before, *args, **kwargs)
 
     register(operator, kernel, "XLA")
