@@ -122,6 +122,9 @@ def test_one_device_needs_no_group_and_then_a_second_cannot_be_added():
     assert_same_weights(net, reference(POINTS.split(8)))
     assert fabric.device.type == "xla" and not dist.is_initialized()
 
+    draws = [fabric.seed_everything(n) and torch.rand(4, device="xla").tolist() for n in (1, 1, 2)]
+    assert draws[0] == draws[1] != draws[2]
+
     with pytest.raises(RuntimeError, match="already opened the XLA device as one of 1"):
         new_trainer(devices=2)
 
@@ -150,6 +153,15 @@ def test_hosts_that_would_train_apart_are_refused(rank, world):
     xr.process_count = lambda: 8  # As on a pod, if Lightning is not told of the other hosts.
     with pytest.raises(RuntimeError, match=r"runtime has 8 processes.*num_nodes"):
         new_fabric()
+
+
+@on_ranks(1, backend=None)
+def test_a_lightning_of_another_form_fails_only_on_xla(rank, world):
+    lightning.fabric.connector._Connector._lazy_init_strategy = lambda self: None
+    patch()
+    assert lightning.Fabric(accelerator="cpu").device.type == "cpu"
+    with pytest.raises(ImportError, match=r"supports lightning 2.6.*_lazy_init_strategy"):
+        lightning.Fabric()
 
 
 class OnCpu(Regressor):

@@ -157,7 +157,7 @@ def safetensors_files(rank):
 PROBES = {
     r"ops\.c10d\.": tensor_calls,
     r"c10d:\w+_object(_list)?$": object_calls,
-    r"process_group|monitored_barrier|_set_pg_timeout|DeviceMesh": group_calls,
+    r"process_group|barrier|_set_pg_timeout|DeviceMesh": group_calls,
     r"_c10d_functional": functional_calls,
     r"aten\.|_xla_get_cpu_tensors|_xla_sync_multi|_xla_(step|wait)|xla_model:save": copies,
     r"_XLAC\._xla_(all|coll|reduce)_?": xm_on_cpu_tensors,

@@ -12,7 +12,7 @@ __all__: list[str] = []
 _versions.require_supported_torch()
 
 from torch_xla_ext.bootstrap import chips as _chips  # noqa: E402
-from torch_xla_ext.lightning import connector, discovery, loaders, seeding  # noqa: E402, F401
+from torch_xla_ext.lightning import connector, discovery, loaders  # noqa: E402, F401
 
 _chips.assign()  # A script may use the device before it makes a Trainer.
 _registry.install(_registry.When.LIGHTNING)

@@ -20,10 +20,15 @@ _TRAINER = "{trainer}.trainer.connectors.accelerator_connector:_AcceleratorConne
 _FABRIC = "{fabric}.connector:_Connector"
 
 
-def _for_both(method: str, why: str, parameters: str = "", names: str = "") -> Callable[..., Any]:
+def _wants_xla(*_: Any, accelerator: Any = "auto", **__: Any) -> bool:
+    return accelerator in ("auto", "tpu") and ranks.has_xla_device()
+
+
+def _for_both(method: str, *fields: str) -> Callable[..., Any]:
     def declare(replacement: _Original) -> _Original:
         for connector in (_TRAINER, _FABRIC):
-            patch(f"{connector}.{method}", why, parameters, names)(replacement)
+            target, feature = f"{connector}.{method}", f"{connector}.__init__"
+            patch(target, *fields, feature=feature, concerns=_wants_xla)(replacement)
         return replacement
 
     return declare

@@ -17,13 +17,16 @@ def _fill(target: str) -> list[str]:
     return [target.format(trainer=trainer, fabric=fabric) for trainer, fabric in _PAIRS.items()]
 
 
-def patch(target: str, why: str, parameters: str = "", names: str = "") -> Callable[[F], F]:
-    """Declare a patch for both sets. The target starts with `{trainer}` or `{fabric}`."""
+def patch(target: str, *fields: str, feature: str = "", **more: Any) -> Callable[[F], F]:
+    """Declare a patch for both sets. Its names start with `{trainer}` or `{fabric}`.
+
+    If it does not fit the installed version, a call of `feature` raises, or else one of the target.
+    """
     when = registry.When.LIGHTNING
 
     def declare(replacement: F) -> F:
-        for each in _fill(target):
-            registry.patch(each, when, why, parameters, names, on_import=True)(replacement)
+        for each, needed in zip(_fill(target), _fill(feature or target), strict=True):
+            registry.patch(each, when, *fields, on_import=True, feature=needed, **more)(replacement)
         return replacement
 
     return declare

@@ -10,7 +10,7 @@ import torch_xla.runtime as xr
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import NAME
 from torch_xla_ext.bootstrap import chips
-from torch_xla_ext.lightning.seeding import seed_device
+from torch_xla_ext.patches.device import random, startup
 
 
 def has_xla_device() -> bool:
@@ -44,15 +44,16 @@ def count_on_host(devices: Any) -> int:
 
 def start_alone() -> None:
     """Open one device, unless this process has one already."""
-    if xla.runtime_started():
-        return
-    if (processes := os.environ.get("WORLD_SIZE", "1")) != "1" and chips.local_place():
-        raise ValueError(
-            f"Lightning was given devices=1, but the launcher started {processes} processes. "
-            'Pass devices="auto", or launch one process.'
-        )
-    xla.start_alone()
-    seed_device()
+    if not xla.runtime_started():
+        if (processes := os.environ.get("WORLD_SIZE", "1")) != "1" and chips.local_place():
+            raise ValueError(
+                f"Lightning was given devices=1, but the launcher started {processes} processes. "
+                'Pass devices="auto", or launch one process.'
+            )
+        xla.start_alone()
+    # With several ranks, making the group does these.
+    startup.prepare()
+    random.follower.catch_up()
 
 
 def require_processes(expected: int) -> None:
@@ -74,7 +75,7 @@ def require_processes(expected: int) -> None:
 
 def join(environment: Any, on_host: int, timeout: datetime.timedelta | None) -> None:
     """Join the xlax group of the ranks that Lightning's ClusterEnvironment describes."""
-    size, is_first_use = environment.world_size(), not xla.runtime_started()
+    size = environment.world_size()
     require_processes(size)
     if not dist.is_initialized():
         # Only torchrun sets all of these. The device and the rendezvous both read them.
@@ -101,5 +102,3 @@ def join(environment: Any, on_host: int, timeout: datetime.timedelta | None) -> 
             "out, or leave out its init_method."
         )
     require_processes(size)
-    if is_first_use:
-        seed_device()

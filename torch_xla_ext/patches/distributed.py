@@ -15,17 +15,20 @@ from torch_xla_ext.backend import object_ops
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.patches.kernels import xla_kernel
 from torch_xla_ext.patches.registration import C10D
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patches.registry import When, patch, redirect
+from torch_xla_ext.utils import versions
 
 _Original = Callable[..., Any]
 
 
-def _for_xlax_groups(name: str, why: str, ours: Callable[..., Any]) -> None:
+def _for_xlax_groups(name: str, why: str, ours: Callable[..., Any], **more: Any) -> None:
     """`ours` has the parameters of torch's function, and gets all of them, the group filled in."""
     parameters = inspect.signature(getattr(dist.distributed_c10d, name)).parameters
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
-    @patch(f"{C10D}:{name}", When.FIRST_GROUP, why, " ".join(inspect.signature(ours).parameters))
+    expected = " ".join(inspect.signature(ours).parameters)
+
+    @patch(f"{C10D}:{name}", When.FIRST_GROUP, why, expected, **more)
     @opaque
     def choose(original: _Original, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(parameters, args, strict=False))
@@ -43,6 +46,18 @@ def _monitored_barrier(group: ProcessGroupXlax, timeout: Any, wait_all_ranks: bo
     group.monitored_barrier(timeout, wait_all_ranks)
 
 
+def _barrier(group: ProcessGroupXlax, async_op: bool, device_ids: Any) -> Any:
+    work = group.barrier(c10d.options(c10d.bindings.BarrierOptions, asyncOp=async_op))
+    if async_op:
+        return work
+    work.wait()
+
+
+def _on_torch_2_8(target: str, replacement: Callable[..., Any]) -> None:
+    if versions.is_torch_2_8():
+        redirect(target, replacement)
+
+
 def _set_timeout(timeout: datetime.timedelta, group: ProcessGroupXlax) -> None:
     group.set_timeout(timeout)
 
@@ -50,6 +65,12 @@ def _set_timeout(timeout: datetime.timedelta, group: ProcessGroupXlax) -> None:
 for _call in object_ops.CALLS:
     _for_xlax_groups(_call.__name__, "Sends objects as uint8 frames of a few fixed sizes", _call)
 _for_xlax_groups("monitored_barrier", "torch allows it only on Gloo", _monitored_barrier)
+_for_xlax_groups(
+    "barrier",
+    "Only on torch 2.8, where it raises once `mark_sharding` has loaded torchax",
+    _barrier,
+    how=_on_torch_2_8,
+)
 _for_xlax_groups("_set_pg_timeout", "torch knows only its own backends' timeouts", _set_timeout)
 
 

@@ -22,6 +22,7 @@ def _register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
 
 
 def _ahead_of_xla(operator: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    @opaque
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         rest = functools.partial(operator.redispatch, keys.remove(DispatchKey.BackendSelect))
         is_xla = keys.has(DispatchKey.XLA)
@@ -41,9 +42,9 @@ def xla_kernel(
     previous = None
     if had_kernel and not versions.is_torch_2_8():
         previous = torch.library.get_kernel(operator, "XLA")
-    # torch 2.8 cannot call a kernel that has been replaced. So ours goes ahead of it if that place
-    # is free, and the generic one stands in for it if not.
-    elif had_kernel and not operator.has_kernel_for_dispatch_key(DispatchKey.BackendSelect):
+    # torch 2.8 cannot call a kernel that has been replaced. The generic kernels of aten's copies do
+    # what torch_xla's do. For a collective, ours goes ahead of torch_xla's and leaves it in place.
+    elif had_kernel and operator.namespace != "aten":
         return register(operator, _ahead_of_xla(operator, replacement), "BackendSelect")
 
     @opaque

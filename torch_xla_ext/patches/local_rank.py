@@ -9,6 +9,7 @@ import torch_xla.runtime as xr
 from torch_xla_ext.patches.device.index import check_device, local_rank, naming
 from torch_xla_ext.patches.registry import When, patch
 from torch_xla_ext.patches.switch import Switch
+from torch_xla_ext.utils import versions
 
 _Original = Callable[..., Any]
 WHY = (
@@ -30,6 +31,12 @@ def beyond_rank_0(target: str, replacement: _Original) -> None:
         kernels.xla_kernel(target, replacement)
         kernels.on()
         naming.on_first_use = kernels.on
+
+
+def _factory(target: str, replacement: _Original) -> None:
+    """On torch 2.8, a factory's replacement would have no way to make a tensor."""
+    if not versions.is_torch_2_8():
+        beyond_rank_0(target, replacement)
 
 
 def _own_index(index: int | None) -> int | None:
@@ -58,7 +65,7 @@ for _name in [
     "linspace.default",
     "randperm.default",
 ]:
-    patch(f"torch:ops.aten.{_name}", When.FIRST_USE, WHY, how=beyond_rank_0)(_create)
+    patch(f"torch:ops.aten.{_name}", When.FIRST_USE, WHY, how=_factory)(_create)
 
 
 @patch(

@@ -18,8 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The versions against which the forms of the targets were checked.
 SUPPORTED = {
-    "torch": "2.9",
-    "torch_xla": "2.9",
+    "torch": "2.8 and 2.9",
+    "torch_xla": "2.8 and 2.9",
     "accelerate": "1.10 to 1.16",
     "transformers": "4.57 and 5.27",
     "safetensors": "0.8",

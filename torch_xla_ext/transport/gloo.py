@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import c10d
+from torch_xla_ext.utils import versions
 
 # Gloo's own timeout would name no rank, so the guard keeps the deadlines.
 _NEVER = datetime.timedelta(days=365)
@@ -65,12 +66,15 @@ _quiet = _Quiet()
 def connect(store: dist.Store, rank: int, size: int, address: str, seconds: float) -> Any:
     backend = c10d.bindings.ProcessGroupGloo
     devices = [backend.create_device(hostname=address, lazy_init=False)]
-    timeout = datetime.timedelta(seconds=seconds)
+    # torch 2.8 keeps the timeout of connecting for all later calls. The ranks have just met.
+    is_final = versions.is_torch_2_8()
+    timeout = _NEVER if is_final else datetime.timedelta(seconds=seconds)
     with _quiet:
         gloo = backend(
             store, rank, size, c10d.options(c10d.GlooOptions, _devices=devices, _timeout=timeout)
         )
-    gloo.set_timeout(_NEVER)
+    if not is_final:
+        gloo.set_timeout(_NEVER)
     return gloo
 
 

@@ -1,9 +1,12 @@
 """Which device indices mean this process's device."""
 
 import os
+import warnings
 from collections.abc import Callable
 
 import torch
+
+from torch_xla_ext.utils import versions
 
 Device = torch.device | str | int | None
 
@@ -36,5 +39,11 @@ def check_device(device: Device) -> None:
         )
     if device and not naming.is_used:
         naming.is_used = True
+        if versions.is_torch_2_8():
+            warnings.warn(
+                f'Making a tensor with device="xla:{device}" needs torch and torch_xla 2.9, but '
+                'these are 2.8. Write "xla" there. `.to()` takes either name.',
+                stacklevel=1,
+            )
         if naming.on_first_use:
             naming.on_first_use()
