@@ -56,6 +56,19 @@ def test_xlax_run_assigns_each_rank_its_chip_when_torch_xla_is_imported(tpu_vm, 
     assert sorted(done.stdout.split()) == ["0:0", "1:1", "2:2", "3:3"]
 
 
+def test_on_kaggle_only_a_single_process_keeps_the_local_address(tpu_vm):
+    """Every launcher, `torch_xla.launch` too, configures a process through the TPU's plugin."""
+    program = (
+        "import os, torch_xla\n"
+        "plugin = torch_xla.experimental.plugins.default()\n"
+        "for size in (1, 4):\n"
+        "    plugin.configure_multiprocess(0, size)\n"
+        "    print(os.environ['TPU_PROCESS_ADDRESSES'])"
+    )
+    done = python("-c", program, env=tpu_vm | ONE_HOST | {"TPU_PROCESS_ADDRESSES": "local"})
+    assert done.stdout.split() == ["local", ",".join(f"localhost:{8476 + n}" for n in range(4))]
+
+
 @on_ranks(2, backend=None, env={"PJRT_DEVICE": "TPU"})
 def test_init_refuses_a_count_that_does_not_fit_the_chips(rank, world):
     with (

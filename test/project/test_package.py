@@ -101,8 +101,8 @@ def test_the_wheel_holds_every_module_the_types_and_the_licence(wheel):
 def test_only_the_cpu_extra_needs_jax(wheel):
     (distribution,) = importlib.metadata.distributions(path=[str(wheel)])
     assert [need for need in distribution.requires if "jax" in need] == [
-        'jax==0.7.1; extra == "cpu"',
-        'jaxlib==0.7.1; extra == "cpu"',
+        'jax<=0.7.2,>=0.7.1; extra == "cpu"',
+        'jaxlib<=0.7.2,>=0.7.1; extra == "cpu"',
     ]
 
 
@@ -136,10 +136,19 @@ def assert_one_sentence(error, found, fix):
     assert not re.search(r"\n|\. ", text), text
 
 
-@pytest.mark.parametrize("version", ["2.8.1", "2.10.0", None])
+@pytest.mark.parametrize(
+    ("ours", "version", "series"),
+    [
+        ("2.9.0", "2.8.1", "2.9"),
+        ("2.8.0+cpu", "2.9.0", "2.8"),
+        ("2.7.1", "2.7.0", "2.9"),
+        ("2.9.0", "2.10.0", "2.9"),
+        ("2.9.0", None, "2.9"),
+    ],
+)
 @on_ranks(1, backend=None)
-def test_an_unsupported_torch_xla_gets_one_sentence(rank, world, version):
-    pretend_installed(torch_xla=version)
+def test_an_unsupported_torch_xla_gets_one_sentence(rank, world, ours, version, series):
+    pretend_installed(torch=ours, torch_xla=version)
     for use in (
         lambda: dist.init_process_group("xlax"),
         lambda: dist.init_process_group("xlax", store=dist.HashStore(), rank=0, world_size=1),
@@ -149,7 +158,7 @@ def test_an_unsupported_torch_xla_gets_one_sentence(rank, world, version):
         with pytest.raises(ImportError) as error:
             use()
         found = f"torch_xla {version}" if version else "no torch_xla"
-        assert_one_sentence(error, found, "'torch==2.9.*' 'torch_xla==2.9.*'")
+        assert_one_sentence(error, found, f"'torch=={series}.*' 'torch_xla=={series}.*'")
 
 
 @pytest.mark.parametrize(("version", "found"), [(None, "no jaxlib"), ("0.8.0", "jaxlib 0.8.0")])

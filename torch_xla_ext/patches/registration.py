@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext.backend import NAME
+from torch_xla_ext.patches import kaggle
 from torch_xla_ext.patches.device import discovery, module, recomputation  # noqa: F401
 from torch_xla_ext.patches.device.index import check_device
 from torch_xla_ext.patches.device.random import follower
@@ -118,6 +119,8 @@ def register() -> None:
         if not versions.supports_torch(torch.__version__):
             versions.require_supported_torch()
         install(When.IMPORT_TORCH)
+        if kaggle.is_set_up_for_one_process():
+            install(When.KAGGLE)
     except ImportError as error:
         dist.Backend.register_backend(NAME, functools.partial(_raise, str(error)), devices=["cpu"])
         return

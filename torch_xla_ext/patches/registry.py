@@ -31,6 +31,7 @@ SUPPORTED = {
 
 class When(enum.Enum):
     IMPORT_TORCH = "On `import torch`"
+    KAGGLE = "On `import torch` with `TPU_PROCESS_ADDRESSES=local`, as on Kaggle"
     FIRST_USE = "When `torch.xla` is first used, or the first xlax group is made"
     FIRST_GROUP = "When the first xlax group is made"
     FIRST_COLLECTIVE = "At the first collective on XLA tensors"
