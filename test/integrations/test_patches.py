@@ -194,7 +194,7 @@ def test_accelerate_is_not_patched_where_it_does_not_run_on_xla():
     program = (
         "import torch_xla_ext.accelerate, accelerate\n"
         "from torch_xla_ext.patches.registry import PATCHES\n"
-        "print(accelerate.Accelerator().device, {patch.when.name for patch in PATCHES})"
+        "print(accelerate.Accelerator().device, {p.when.name for p in PATCHES if p.installed})"
     )
     assert python("-c", program, env={"USE_TORCH_XLA": 0}).stdout == "cpu {'IMPORT_TORCH'}\n"
 
