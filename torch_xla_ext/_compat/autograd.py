@@ -1,5 +1,6 @@
 """The private names of torch's tensors, dispatcher and autograd engine."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,6 +17,14 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 operator_names = torch._C._dispatch_get_all_op_names
 DispatchKey = torch._C.DispatchKey
 without_dispatch_modes = _python_dispatch._disable_current_modes
+set_excluded = torch._C._SetExcludeDispatchKeyGuard
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # Views share it.
+# Makes a tensor's value that of its storage, which its views take at their next use.
+commit_to_views = torch._functionalize_commit_update
+# Those of `saved_tensors_hooks`, without its context.
+push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 DDP_IGNORED_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
 

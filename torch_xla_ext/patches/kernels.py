@@ -65,3 +65,8 @@ def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
         return replacement(rest, *args)
 
     _register(operator, kernel, "BackendSelect")
+
+
+def autograd_kernel(target: str, replacement: Callable[..., Any]) -> None:
+    """Make XLA tensors reach `replacement(...)`, which must record its own gradient."""
+    _register(pkgutil.resolve_name(target), lambda _keys, *args: replacement(*args), "AutogradXLA")

@@ -49,6 +49,7 @@ def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         scheduler.seeds.note_new_base()
     scheduler.note_launch(token)
+    scheduler.end_step()
     in_flight.count_step()
 
 

@@ -60,6 +60,7 @@ class Scheduler:
         self._has_xm = False  # Whether `xm` collectives may be pending.
         self._tracer = threading.main_thread()
         self._regions: list[bool] = []  # For each open region, whether ranks trace alike in it.
+        self._ranks_differ = False  # Whether they have turned out not to, in such a region.
         self._flushing_pass: int | None = None
         self._flushed_at: int | None = None  # The count of tensors at the last `note_idle`.
 
@@ -80,7 +81,21 @@ class Scheduler:
     @opaque
     def traces_alike(self) -> bool:
         """Whether the user vouches that all ranks trace the same graph here."""
-        return True in self._regions or bool(xla.compiled_step_name())
+        vouched = True in self._regions or bool(xla.compiled_step_name())
+        return vouched and not self._ranks_differ
+
+    def stop_tracing_alike(self) -> None:
+        """All ranks call this before work that differs by rank, such as on uneven shards.
+
+        Until the region or the step ends, only all-reduces join the graph.
+        """
+        if self.traces_alike() and not self.recording:
+            with self.allowing_cuts():
+                self.flush()
+            self._ranks_differ = True
+
+    def end_step(self) -> None:
+        self._ranks_differ = self._ranks_differ and True in self._regions
 
     def will_launch(self) -> bool:
         """Whether a region or a backward pass is open, whose end launches what is traced now."""
@@ -102,7 +117,7 @@ class Scheduler:
     def region(self, *, alike: bool = False) -> Iterator[None]:
         """In it, all-reduces join the graph. If the ranks trace `alike`, other calls do too."""
         # What the ranks trace before and after such a region may differ, so it gets its own graph.
-        own_graph = alike and not self.traces_alike()
+        own_graph = alike and not (self.traces_alike() or self._ranks_differ)
         if own_graph and self.has_groups and xla.is_replica():
             self.flush()
         self._regions.append(alike)
@@ -110,6 +125,7 @@ class Scheduler:
             yield
         finally:
             self._regions.pop()
+            self._ranks_differ = self._ranks_differ and not own_graph
             if own_graph or not (self._regions or xla.compiled_step_name()):
                 self.flush_collectives()
 

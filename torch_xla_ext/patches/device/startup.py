@@ -13,6 +13,7 @@ def declare_group_patches() -> None:
         distributed,
         functional,
         local_rank,
+        parallel,
         reads,
         safetensors,
         saving,

@@ -1,0 +1,16 @@
+"""DTensor and what is built on it, for ranks that have one XLA device each.
+
+These modules continue torch's own classes, so they use the private attributes of those.
+"""
+
+from torch_xla_ext.patches.parallel import (  # noqa: F401
+    batch_norm,
+    checkpoints,
+    collectives,
+    dispatch,
+    fsdp,
+    operators,
+    placements,
+    random,
+    training,
+)

@@ -1,0 +1,35 @@
+"""`torch.distributed.checkpoint` on XLA tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from torch_xla_ext._compat import xla
+from torch_xla_ext.patches.registry import When, patch
+
+_Original = Callable[..., Any]
+
+
+@patch(
+    "torch.distributed.checkpoint._state_dict_stager:StateDictStager.deepcopy_with_tensor_offload",
+    When.FIRST_GROUP,
+    "Downloads an XLA tensor for `async_save`. torch would copy its storage, and it has none",
+    "self x memo",
+    "_keep_alive",
+    on_import=True,
+)
+def _stage(
+    original: _Original, stager: Any, x: Any, memo: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if not (isinstance(x, torch.Tensor) and xla.holds(x)):
+        return original(stager, x, memo, *args, **kwargs)
+    memo = {} if memo is None else memo
+    if id(x) not in memo:
+        if isinstance(x, DTensor):
+            memo[id(x)] = DTensor(x._local_tensor.detach().cpu(), x._spec, requires_grad=False)
+        else:
+            memo[id(x)] = x.detach().cpu()
+        stager._keep_alive(x, memo)
+    return memo[id(x)]

@@ -1,0 +1,70 @@
+"""Small repairs to gradient clipping, pipelines and DDP's communication hooks."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import clip_grad
+
+from torch_xla_ext._compat import xla
+from torch_xla_ext.backend import NAME
+from torch_xla_ext.patches.registry import When, patch
+
+_Original = Callable[..., Any]
+
+
+@patch(
+    "torch_xla._patched_functions:clip_grad_norm_",
+    When.FIRST_GROUP,
+    "Gives XLA DTensors back to torch's own function, which torch_xla replaces with this one",
+    "parameters max_norm norm_type error_if_nonfinite foreach",
+)
+def _clip(
+    original: _Original,
+    parameters: Any,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Any:
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if any(isinstance(each, DTensor) and xla.holds(each) for each in parameters):
+        return clip_grad.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
+    return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+
+
+@patch(
+    "torch.distributed.pipelining.stage:_PipelineStageBase._get_init_p2p_neighbors_ops",
+    When.FIRST_GROUP,
+    "Skips a warm-up for NCCL, which sends an int64 into a float32",
+    "self",
+    "P2POp group",
+    on_import=True,
+)
+def _warm_up(original: _Original, stage: Any) -> Any:
+    return [] if dist.get_backend(stage.group) == NAME else original(stage)
+
+
+def _rebind_method(target: str, replacement: _Original) -> None:
+    owner, _, name = target.rpartition(".")
+    original = pkgutil.resolve_name(target)
+    setattr(pkgutil.resolve_name(owner), name, lambda self: replacement(original, self))
+
+
+@patch(
+    "torch.distributed:GradBucket.gradients",
+    When.FIRST_GROUP,
+    "Takes the shapes from the parameters. torch keeps pointers to them, which an XLA step frees",
+    how=_rebind_method,
+)
+def _bucket_gradients(original: _Original, bucket: dist.GradBucket) -> Any:
+    if not xla.holds(buffer := bucket.buffer()):
+        return original(bucket)
+    gradients, start = [], 0
+    for parameter in bucket.parameters():
+        gradients.append(buffer.narrow(0, start, parameter.numel()).view(parameter.shape))
+        start += parameter.numel()
+    return gradients
