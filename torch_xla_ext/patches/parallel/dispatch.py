@@ -23,7 +23,7 @@ _KEY_NAME = "DeferredInit"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _LOSS_PARALLEL = "nll_loss_forward", "nll_loss2d_forward", "nll_loss_backward", "nll_loss2d_backward"
 
-# Kernels that run above autograd for DTensors on XLA. Each gets the dispatch keys that are left.
+# Kernels that run above autograd for DTensors on XLA.
 KERNELS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -65,10 +65,17 @@ class _Key:
         types = [str(argument.type) for argument in operator._schema.arguments]
         if sum(("Tensor" in type) + ("List[" in type and "Tensor" in type) for type in types) < 2:
             return
-        rest = KERNELS.get(operator, operator.redispatch)
+        places = [i for i, type in enumerate(types) if type == "Tensor"]
 
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return rest(keys.remove(_KEY).remove(_FUNCTIONALIZE), *args, **kwargs)
+            if operator in KERNELS:
+                return KERNELS[operator](*args, **kwargs)
+            if all(isinstance(args[i], torch.Tensor) for i in places if i < len(args)):
+                rest = keys.remove(_KEY).remove(_FUNCTIONALIZE)
+                return operator.redispatch(rest, *args, **kwargs)
+            # A wrapped scalar arrives as a number, which only a fresh call wraps again.
+            with autograd.set_excluded(_KEY, True), autograd.set_excluded(_FUNCTIONALIZE, True):
+                return operator(*args, **kwargs)
 
         self._library(operator.namespace).impl(operator, kernel, _KEY_NAME, with_keyset=True)
 

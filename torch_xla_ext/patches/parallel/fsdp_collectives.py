@@ -61,16 +61,12 @@ def all_gather(
         del parts  # A launch would compute and keep every tensor that is alive.
         if after:
             hold_until([mine], after)
-        everyone = _output_for(mine, group.size() * len(mine))
+        everyone = mine.new_empty(group.size() * len(mine))
         collective(output_tensor=everyone, input_tensor=mine, group=group, async_op=False)
         columns = everyone.view(group.size(), len(mine)).split(lengths, 1)
         for index, rows in zip(indices, columns, strict=True):
             wholes[index] = _whole(params[index], rows, from_kept)
     return [wholes[index] for index in range(len(params))]
-
-
-def _output_for(tensor: torch.Tensor, length: int) -> torch.Tensor:
-    return tensor.new_empty(length)
 
 
 def _rows(param: Any, gradient: torch.Tensor, count: int) -> torch.Tensor:
@@ -96,7 +92,7 @@ def reduce_scatter(
     everyone = (everyone.flatten() / divisor) if divisor else everyone.flatten().clone()
     del pairs
     gradients.clear()
-    mine = _output_for(everyone, len(everyone) // group.size())
+    mine = everyone.new_empty(len(everyone) // group.size())
     collective(output_tensor=mine, input_tensor=everyone, group=group, op=op)
     return mine
 

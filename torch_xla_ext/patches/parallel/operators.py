@@ -14,9 +14,7 @@ from torch_xla_ext.patches.registry import When, patch
 
 
 def _dtensor_kernel(target: str, replacement: Callable[..., Any]) -> None:
-    KERNELS[pkgutil.resolve_name(target)] = lambda _keys, *args, **kwargs: replacement(
-        *args, **kwargs
-    )
+    KERNELS[pkgutil.resolve_name(target)] = replacement
 
 
 def _mesh_of(name: str, *tensors: torch.Tensor | None) -> Any:
