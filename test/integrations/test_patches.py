@@ -8,12 +8,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed.checkpoint as dcp
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint import SavePlan
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla_ext import fused
@@ -131,6 +137,66 @@ def zero_state(rank):
     return repr(optimizer.state_dict()) if rank == 0 else None
 
 
+def dtensors(rank):
+    torch.manual_seed(0)
+    mesh, x = init_device_mesh("cpu", (2,)), torch.randn(2, 2, 4, 4)
+    heads = distribute_tensor(x, mesh, [Shard(1)])
+    copies = distribute_module(torch.nn.LayerNorm(4), mesh)(distribute_tensor(x, mesh))
+    embedding = parallelize_module(
+        torch.nn.Embedding(4, 2), mesh, RowwiseParallel(input_layouts=Replicate())
+    )
+    made = [
+        heads.redistribute(mesh, [Shard(2)]) * torch.tensor(2.0),
+        copies.redistribute(mesh, [Shard(0)]),
+        torch.nn.functional.scaled_dot_product_attention(heads, heads, heads),
+        torch.rand_like(heads),
+    ]
+    made = [y.to_local() for y in made] + [embedding(torch.arange(4)), heads.new_tensor([1])]
+    return [(type(y), y.tolist()) for y in made], repr(torch._C._dispatch_keys(heads))
+
+
+def differentiable_calls(rank):
+    x, world = torch.arange(4.0).requires_grad_(), dist.group.WORLD
+    y = functional.all_gather_tensor_autograd(x, 0, world)
+    y = functional.all_to_all_single_autograd(y * (rank + 1), None, None, world)
+    y = functional.reduce_scatter_tensor_autograd(y, "sum", 0, world)
+    y.square().sum().backward()
+    torch._dynamo.reset()
+    total = torch.compile(
+        lambda z: functional.all_reduce(z, "sum", world), backend="eager", fullgraph=True
+    )
+    return type(y), x.grad.tolist(), total(x.detach()).tolist()
+
+
+def sharded_training(rank):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    for module in (*model, model):
+        fully_shard(module)
+    model(torch.full((2, 3), rank + 1.0)).sum().backward()
+    torch.nn.utils.clip_grad.clip_grad_norm_(model.parameters(), 0.5)
+    dcp.async_save(model.state_dict(), checkpoint_id=shared_dir() / "saved").result()
+    dcp.load(state := model.state_dict(), checkpoint_id=shared_dir() / "saved")
+    return [x.to_local().tolist() for x in (*state.values(), model[0].weight.grad)]
+
+
+def training_tools(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    seen = []
+
+    def hook(state, bucket):
+        seen.extend(gradient.tolist() for gradient in bucket.gradients())
+        return default_hooks.allreduce_hook(state, bucket)
+
+    model.register_comm_hook(None, hook)
+    model(torch.ones(2)).sum().backward()
+    seen.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+    with pytest.raises(ValueError, match="SyncBatchNorm expected input tensor to be on GPU"):
+        torch.nn.SyncBatchNorm(2)(torch.ones(2, 2))
+    stage = PipelineStage(model.module, rank, 2, torch.device("cpu"))
+    return seen, len(stage._get_init_p2p_neighbors_ops())
+
+
 def spmd_calls(rank):
     from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
 
@@ -169,6 +235,10 @@ PROBES = {
     r"DistributedDataParallel": ddp_gradient,
     r"dynamo_bridge|_run_cached_graph": compiled,
     r"zero_redundancy_optimizer": zero_state,
+    r"distributed\.tensor|_make_dtensor|aten\.(layer_norm|scaled_dot)": dtensors,
+    r"_c10d_functional_autograd|_maybe_wrap_tensor": differentiable_calls,
+    r"_fully_shard|StateDictStager": sharded_training,
+    r"GradBucket|clip_grad_norm_|SyncBatchNorm|pipelining": training_tools,
     r"SPMDSavePlanner|use_spmd": spmd_calls,
 }
 

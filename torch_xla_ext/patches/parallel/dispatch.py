@@ -21,7 +21,12 @@ _FUNCTIONALIZE = autograd.DispatchKey.Functionalize
 # torch reserves this key for a package that no longer exists, and does not use it.
 _KEY_NAME = "DeferredInit"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
-_LOSS_PARALLEL = "nll_loss_forward", "nll_loss2d_forward", "nll_loss_backward", "nll_loss2d_backward"
+_LOSS_PARALLEL = (
+    "nll_loss_forward",
+    "nll_loss2d_forward",
+    "nll_loss_backward",
+    "nll_loss2d_backward",
+)
 
 # Kernels that run above autograd for DTensors on XLA.
 KERNELS: dict[Any, Callable[..., Any]] = {}
