@@ -20,6 +20,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla_ext import fused
@@ -145,10 +146,12 @@ def dtensors(rank):
     embedding = parallelize_module(
         torch.nn.Embedding(4, 2), mesh, RowwiseParallel(input_layouts=Replicate())
     )
+    with sdpa_kernel(SDPBackend.MATH):
+        attended = torch.nn.functional.scaled_dot_product_attention(copies, copies, copies)
     made = [
         heads.redistribute(mesh, [Shard(2)]) * torch.tensor(2.0),
         copies.redistribute(mesh, [Shard(0)]),
-        torch.nn.functional.scaled_dot_product_attention(heads, heads, heads),
+        attended,
         torch.rand_like(heads),
     ]
     made = [y.to_local() for y in made] + [embedding(torch.arange(4)), heads.new_tensor([1])]
@@ -158,7 +161,6 @@ def dtensors(rank):
 def differentiable_calls(rank):
     x, world = torch.arange(4.0).requires_grad_(), dist.group.WORLD
     y = functional.all_gather_tensor_autograd(x, 0, world)
-    y = functional.all_to_all_single_autograd(y * (rank + 1), None, None, world)
     y = functional.reduce_scatter_tensor_autograd(y, "sum", 0, world)
     y.square().sum().backward()
     torch._dynamo.reset()

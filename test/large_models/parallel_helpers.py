@@ -79,7 +79,7 @@ def train(
     clip=None,
     region=contextlib.nullcontext,
 ):
-    """On part `part[0]` of `part[1]` of each batch. Gives each step's compiles and CPU fallbacks."""
+    """On part `part[0]` of `part[1]` of each batch. Gives each step's compiles and fallbacks."""
     costs = []
     for step in steps:
         met.clear_all()
@@ -121,6 +121,8 @@ class Block(nn.Module):
 
 
 def language_models(vocabulary=12):
+    # torch would reuse the gradient shape that it has cached for another vocabulary.
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     torch.manual_seed(0)
     twin = nn.Sequential(nn.Embedding(vocabulary, 8), Block(), nn.Linear(8, vocabulary))
     return copy.deepcopy(twin), twin

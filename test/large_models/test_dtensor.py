@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 import torch_xla
 from torch.distributed import tensor as dtensor
@@ -55,7 +56,7 @@ WITH_PLAIN_OPERANDS = {
     "in place": lambda x, s: (x * 1).mul_(s).add_(2),
     "made inside an operator": lambda x, s: torch.where(x > 0, x, 0.5),
     "made in backward": lambda x, s: x.clamp(-0.5, 0.5),
-    "masked_fill": lambda x, s: x.masked_fill(x > 0, s),
+    "three operands": lambda x, s: torch.addcmul(x, x, s),
     "mean": lambda x, s: x.mean() / s,
     "views": lambda x, s: x.t().unsqueeze(0)[:, 1:].transpose(1, 2).reshape(4, -1) + s,
 }
@@ -226,18 +227,23 @@ def test_a_functional_result_is_an_ordinary_tensor(rank, world):
 
 @on_shared_ranks(2)
 def test_the_autograd_forms_of_functional_collectives(rank, world):
-    def run(device, group):
+    def on_gloo(y, receive, send, group):
+        return differentiable.all_to_all_single(
+            y.new_empty(sum(receive), 4), y, receive, send, group
+        )
+
+    def run(device, group, exchange):
         x = (values(4, 2) + rank).to(device).requires_grad_()
         y = funcol.all_gather_tensor_autograd(x, 1, group) * (rank + 1)
         send, receive = [[1, 3], [4, 0]][rank], [[1, 4], [3, 0]][rank]
-        y = funcol.all_to_all_single_autograd(y, receive, send, group).sin()
+        y = exchange(y, receive, send, group).sin()
         y = funcol.reduce_scatter_tensor_autograd(y.sum(0), "sum", 0, group)
         y.square().sum().backward()
         return y.tolist(), x.grad.tolist()
 
     torch.testing.assert_close(
-        run("xla", dist.group.WORLD),
-        run("cpu", dist.new_group(backend="gloo")),
+        run("xla", dist.group.WORLD, funcol.all_to_all_single_autograd),
+        run("cpu", dist.new_group(backend="gloo"), on_gloo),
         rtol=1e-5,
         atol=1e-5,
     )

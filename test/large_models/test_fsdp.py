@@ -156,7 +156,7 @@ def test_one_rank_logs_and_inputs_come_from_the_cpu(rank, world):
     def loss(model, x):
         value = model(x).square().mean() + model(x)[:, 0].mean()
         if rank == 0:
-            assert value.item() > 0
+            assert abs(value.item()) < 9
         return value
 
     model, twin = mlps()

@@ -105,7 +105,7 @@ def _pick_shard(
 @patch(
     f"{_TENSOR}._collective_utils:shard_dim_alltoall",
     When.FIRST_GROUP,
-    "Moves the shards to another dimension with an `all_to_all`. torch's kernel is for its backends",
+    "Moves the shards to another dimension with an `all_to_all`. torch's kernel needs NCCL",
     "input gather_dim shard_dim mesh mesh_dim",
 )
 def _move_shards(

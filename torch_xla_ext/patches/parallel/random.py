@@ -1,7 +1,7 @@
 """Random values in a DTensor: the same on its replicas, and different on each shard.
 
 torch gives each shard an offset into one Philox stream. XLA's generator has only a seed, so each
-operator takes the next of a sequence of seeds that the ranks share, and mixes in the shard's number.
+operator takes the next of a sequence of seeds that the ranks share, and mixes in the shard's index.
 """
 
 import hashlib
