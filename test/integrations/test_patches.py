@@ -106,6 +106,10 @@ def recomputed(rank):
     for reentrant in (False, True):
         checkpoint(block, x, use_reentrant=reentrant).sum().backward()
     assert seen == [True] * 4
+    traced = torch.compile(
+        lambda y: checkpoint(torch.sin, y, use_reentrant=False), backend="eager", fullgraph=True
+    )
+    traced(x).sum().backward()
     return x.grad.tolist()
 
 

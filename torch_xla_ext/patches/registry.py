@@ -75,6 +75,17 @@ def rebind(target: str, replacement: Callable[..., Any]) -> None:
     setattr(pkgutil.resolve_name(owner), name, functools.partial(replacement, original))
 
 
+def wrap(target: str, replacement: Callable[..., Any]) -> None:
+    """The same with a plain function, which binds as a method and which dynamo can trace."""
+    owner, _, name = target.rpartition(".")
+    original = pkgutil.resolve_name(target)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(pkgutil.resolve_name(owner), name, wrapper)
+
+
 def hook(target: str, replacement: Callable[..., Any]) -> None:
     """Hand `replacement` to a function that the package offers for registering hooks."""
     pkgutil.resolve_name(target)(replacement)

@@ -9,7 +9,7 @@ import torch.distributed._functional_collectives as funcol
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patches.registry import When, patch, wrap
 
 
 class _Normalize(torch.autograd.Function):
@@ -54,6 +54,7 @@ def _track(layer: Any, mean: torch.Tensor, variance: torch.Tensor) -> None:
     "torch has its kernels only for GPUs",
     "self input",
     "process_group track_running_stats _check_input_dim _check_non_zero_input_channels",
+    how=wrap,
 )
 def _forward(original: Callable[..., Any], layer: Any, input: torch.Tensor) -> Any:
     if not (layer.training and xla.holds(input)):

@@ -9,17 +9,18 @@ import torch
 from torch_xla_ext._compat import xla
 from torch_xla_ext.patches.kernels import autograd_kernel
 from torch_xla_ext.patches.parallel.dispatch import is_real
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patches.registry import When, patch, wrap
 
 _OPS = torch.ops._c10d_functional
 
 
 @patch(
-    "torch.distributed._functional_collectives:_maybe_wrap_tensor",
+    "torch.distributed:_functional_collectives._maybe_wrap_tensor",
     When.FIRST_GROUP,
     "Returns an XLA result as it is. It is lazy already, and has no views inside torch's wrapper",
     "self",
     "AsyncCollectiveTensor",
+    how=wrap,
 )
 def _wrap(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
     if not torch.compiler.is_compiling() and xla.holds(tensor) and is_real(tensor):

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext.patches.parallel import alike
-from torch_xla_ext.patches.registry import When, patch, rebind
+from torch_xla_ext.patches.registry import When, patch, rebind, wrap
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]
@@ -116,12 +116,6 @@ def _make(
     )
 
 
-def _add_method(target: str, replacement: _Original) -> None:
-    name = target.rpartition(".")[2]
-    original = getattr(DTensor, name)
-    setattr(DTensor, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
-
-
 def _new(original: _Original, dtensor: DTensor, *args: Any, **kwargs: Any) -> Any:
     return original(dtensor._local_tensor if xla.holds(dtensor) else dtensor, *args, **kwargs)
 
@@ -131,7 +125,7 @@ for _name in ("new", "new_tensor"):
         f"torch.distributed.tensor:DTensor.{_name}",
         When.FIRST_GROUP,
         "It would take that dispatch key for the name of a device",
-        how=_add_method,
+        how=wrap,
     )(_new)
 
 

@@ -1,6 +1,5 @@
 """Small repairs to gradient clipping, pipelines and DDP's communication hooks."""
 
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.nn.utils import clip_grad
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import NAME
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patches.registry import When, patch, wrap
 
 _Original = Callable[..., Any]
 
@@ -48,17 +47,11 @@ def _warm_up(original: _Original, stage: Any) -> Any:
     return [] if dist.get_backend(stage.group) == NAME else original(stage)
 
 
-def _rebind_method(target: str, replacement: _Original) -> None:
-    owner, _, name = target.rpartition(".")
-    original = pkgutil.resolve_name(target)
-    setattr(pkgutil.resolve_name(owner), name, lambda self: replacement(original, self))
-
-
 @patch(
     "torch.distributed:GradBucket.gradients",
     When.FIRST_GROUP,
     "Takes the shapes from the parameters. torch keeps pointers to them, which an XLA step frees",
-    how=_rebind_method,
+    how=wrap,
 )
 def _bucket_gradients(original: _Original, bucket: dist.GradBucket) -> Any:
     if not xla.holds(buffer := bucket.buffer()):
