@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 _SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
 _RANKS = [sys.executable, "-m", "torch_xla_ext.cli.bench.ranks"]
 _MATMUL_ROUNDS = 100
+_LARGE_MODELS = {report.FSDP_MEMORY: 4, report.FSDP_STEP: 4, report.CHECKPOINTING: 1}
 _ON_FOUR_RANKS = [
     f"all_gather_object, {size} array, 4 ranks" for size in ("256 KiB", "1 MiB", "4 MiB")
 ]
@@ -88,6 +89,9 @@ def main(args: argparse.Namespace) -> int:
             rows += _launch(job, CPU_NUM_DEVICES=str(count))
         if args.targets and any(args.only in name for name in _ON_FOUR_RANKS):
             rows += _launch(job | {"arrays_only": True}, CPU_NUM_DEVICES="4")
+        for name, count in _LARGE_MODELS.items():
+            if args.targets and args.only in name:  # Each in fresh ranks, for their memory.
+                rows += _launch(job | {"large_model": name}, CPU_NUM_DEVICES=str(count))
         if args.targets and args.only in "matmul-heavy step":
             rows.append(_matmul_target())
     failures = [row["failure"] for row in rows if "failure" in row]

@@ -13,7 +13,7 @@ import numpy as np
 import torch.distributed as dist
 import torch_xla
 
-from torch_xla_ext.cli.bench import targets, workloads
+from torch_xla_ext.cli.bench import large_models, targets, workloads
 from torch_xla_ext.cli.bench.report import Row, size_text
 from torch_xla_ext.cli.bench.timing import Clock
 
@@ -75,7 +75,9 @@ def _rank_main(_: int, job: dict[str, Any], path: str) -> None:
         "gloo": dist.new_group(backend="gloo"),
     }
     clock = Clock(groups["gloo"])
-    if job["kind"] == "targets":
+    if "large_model" in job:
+        rows = large_models.measure(clock, job["large_model"])
+    elif job["kind"] == "targets":
         rows = targets.measure(clock, groups, job["only"], arrays_only="arrays_only" in job)
     else:
         rows = _sweep(clock, groups, job["sizes"], job["only"])

@@ -25,6 +25,12 @@ def _resident(field: str) -> int:
     return int(found[1]) << 10 if found else 0
 
 
+def resident_when_idle() -> int:
+    """The process's memory, once the allocator has given back what is free."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return _resident("VmRSS")
+
+
 class Clock:
     def __init__(self, gloo: Any) -> None:
         """`gloo` is the group over which the ranks line up and compare figures."""
