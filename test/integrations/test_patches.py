@@ -171,7 +171,7 @@ def differentiable_calls(rank):
     total = torch.compile(
         lambda z: functional.all_reduce(z, "sum", world), backend="eager", fullgraph=True
     )
-    return type(y), x.grad.tolist(), total(x.detach()).tolist()
+    return type(y), hasattr(x, "wait"), x.grad.tolist(), total(x.detach()).tolist()
 
 
 def sharded_training(rank):
@@ -242,7 +242,7 @@ PROBES = {
     r"dynamo_bridge|_run_cached_graph": compiled,
     r"zero_redundancy_optimizer": zero_state,
     r"distributed\.tensor|_make_dtensor|aten\.(layer_norm|scaled_dot)": dtensors,
-    r"_c10d_functional_autograd|_maybe_wrap_tensor": differentiable_calls,
+    r"_c10d_functional_autograd|_maybe_wrap_tensor|torch:Tensor$": differentiable_calls,
     r"_fully_shard|StateDictStager": sharded_training,
     r"GradBucket|clip_grad_norm_|SyncBatchNorm|pipelining": training_tools,
     r"SPMDSavePlanner|use_spmd": spmd_calls,

@@ -28,6 +28,22 @@ def _wrap(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
     return original(tensor)
 
 
+def _add_wait(_target: str, getter: Callable[..., Any]) -> None:
+    torch.Tensor.wait = property(getter)  # type: ignore[attr-defined]
+
+
+@patch(
+    "torch:Tensor",
+    When.FIRST_GROUP,
+    "Gives an XLA tensor the `wait()` of that wrapper, which returns the tensor",
+    how=_add_wait,
+)
+def _wait(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    if not xla.holds(tensor):
+        raise AttributeError(f"'{type(tensor).__name__}' object has no attribute 'wait'")
+    return lambda: tensor
+
+
 def _all_to_all(x: torch.Tensor, receive: Any, send: Any, group: str) -> Any:
     return _OPS.all_to_all_single(x, receive, send, group), (_all_to_all, send, receive, group)
 
