@@ -108,7 +108,8 @@ def test_an_exit_that_waits_for_a_stalled_device_is_cut_short():
         if rank == 1:
             Device.start = freeze
         try:
-            dist.all_reduce(ones())
+            dist.all_reduce(x := ones())
+            x.cpu()
         except CollectiveError as error:
             print(f"caught, blaming {error.culprits}")
         dist.destroy_process_group()
@@ -202,11 +203,12 @@ def test_a_survivor_that_leaves_passes_the_blame_on(rank, world):
 
 @on_ranks(2, victims=[1], deadline=60)
 def test_reading_a_failed_fused_result_raises(rank, world):
+    dist.all_reduce(ones(), async_op=True).wait()
     if rank == 1:
         Device.start = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     x = ones()
     with fused():
         dist.all_reduce(x)
     for read in (x.cpu, lambda: torch.empty(4).copy_(x), x.tolist, lambda: x[0].item()):
-        with pytest.raises(RuntimeError, match="MULTICPU execution failed"):
+        with pytest.raises(CollectiveError, match="rank 1 exited, was killed"):
             read()

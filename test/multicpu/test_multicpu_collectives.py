@@ -30,11 +30,12 @@ def test_stock_xm_collectives(rank, world):
         (xm.all_reduce("sum", x), rows.sum(0)),
         (xm.all_reduce("max", x, groups=[[0, 2], [1, 3]]), rows[2 + rank % 2]),
         (xm.all_gather(x, pin_layout=False), rows.flatten()),
-        (xm.all_gather(x), rows.flatten()),
         (xm.reduce_scatter("sum", x, 1.0, 0, world), rows.sum(0)[rank : rank + 1]),
         (xm.all_to_all(x, 0, 0, world), rows[:, rank]),
         (xm.collective_permute(x, [[r, (r + 1) % 4] for r in range(4)]), rows[rank - 1]),
     ]
+    torch_xla.sync()
+    results.append((xm.all_gather(x), rows.flatten()))  # It pads by the rank, so it runs alone.
     torch_xla.sync()
     for actual, expected in results:
         same(actual, expected)
