@@ -52,6 +52,7 @@ WAITS = {
     "fallback": lambda x: x.unique(),
     "save": lambda x: xm.save(x, shared_dir() / "saved", master_only=False),
     "wait_device_ops": lambda x: (xm.wait_device_ops(), x.cpu()),
+    "synchronize": lambda x: torch.xla.synchronize(),
     "barrier": lambda x: dist.barrier(),
     "steps": steps,
 }

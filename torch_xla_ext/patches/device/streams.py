@@ -21,12 +21,14 @@ def synchronize(device: Device = None) -> None:
     import torch_xla
 
     from torch_xla_ext._compat import xla
+    from torch_xla_ext.backend.in_flight import in_flight
     from torch_xla_ext.schedule.scheduler import scheduler
 
     if xla.functionalizes():
         scheduler.flush()
     else:  # A flush would launch nothing.
         torch_xla.sync()
+    in_flight.wait()
     xla.wait_for_device()
 
 
