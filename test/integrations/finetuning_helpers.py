@@ -3,6 +3,7 @@
 import os
 
 import torch
+import torch_xla.debug.metrics as met
 import transformers
 
 from accelerate_helpers import patch
@@ -45,9 +46,9 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), 0.02, eps=1e-3, weight_decay=0)
 
 
-def trained_alone(model, steps, loss=language_loss):
+def trained_alone(model, steps, loss=language_loss, optimizer=None):
     """What those arguments come to in one process."""
-    optimizer = adamw(model)
+    optimizer = optimizer or adamw(model)
     for _ in range(steps):
         loss(model).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -70,12 +71,17 @@ class Costs(transformers.TrainerCallback):
         self.marks = []
 
     def on_step_end(self, *args, **kwargs):
-        self.marks.append((compiles(), executions()))
+        reads = [
+            met.counter_value(name) or 0 for name in ("aten::_local_scalar_dense", "aten::nonzero")
+        ]
+        self.marks.append((compiles(), executions(), sum(reads)))
 
     @property
     def compiles(self):
         return self.marks[-1][0] - self.marks[-2][0]
 
     @property
-    def executions(self):
-        return self.marks[-1][1] - self.marks[-2][1]
+    def executions_beyond_reads(self):
+        """Each `.item()`, `bool()` or boolean index needs one execution, on any XLA backend."""
+        _, executed, read = (now - then for then, now in zip(*self.marks[-2:], strict=True))
+        return executed - read

@@ -61,3 +61,36 @@ def test_each_batch_and_each_seed_draw_other_random_numbers(rank, world):
     for seed in (1, 2, 1):
         Trainer(model, arguments(max_steps=2, seed=seed), train_dataset=ROWS).train()
     assert len(set(drawn)) == 8 and drawn[:4] == drawn[8:]
+
+
+@on_shared_ranks(backend=None, by_ordinal=True)
+def test_gathering_within_a_step_gives_each_ranks_values(rank, world):
+    def own(rank, device):
+        special = torch.tensor([[rank + 0.1, float("inf")], [float("nan"), -3e38]])
+        given = [special, special.bfloat16(), torch.tensor(2**62 + rank), torch.tensor([rank == 1])]
+        return [x.to(device) for x in [*given, torch.arange(2000) + rank]]
+
+    class Gathering(Trainer):
+        def compute_loss(self, *args, **kwargs):
+            seen.append(self.accelerator.gather(own(rank, "xla")[::-1])[::-1])
+            if rank == 0:  # A read on one rank must not hang.
+                seen[-1][0].cpu()
+            return super().compute_loss(*args, **kwargs)
+
+    seen = []
+    Gathering(llama(), arguments(max_steps=1), train_dataset=ROWS).train()
+    pairs = zip(own(0, "cpu"), own(1, "cpu"), strict=True)
+    expected = [torch.cat(torch.atleast_1d(pair)) for pair in pairs]
+    torch.testing.assert_close(
+        seen, [expected] * 2, rtol=0, atol=0, equal_nan=True, check_device=False
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
+@on_shared_ranks(backend=None, by_ordinal=True)
+def test_gradient_checkpointing(rank, world, reentrant):
+    model, costs = llama(), Costs()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    Trainer(model, arguments(), train_dataset=ROWS, callbacks=[costs]).train()
+    same_weights(model, trained_alone(llama(), 4))
+    assert costs.compiles == 0

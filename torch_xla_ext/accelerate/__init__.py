@@ -22,6 +22,7 @@ if _starts_on_xla():
     from torch_xla_ext.accelerate import (  # noqa: F401
         barriers,
         checkpoints,
+        fsdp,
         loader,
         operations,
         optimizers,

@@ -5,7 +5,6 @@ describes a batch that the script has not reached, and no collective can run. So
 places: accelerate's loader runs on the script's thread, and draws on a prefetched DataLoader.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard, M
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.registry import When, add_getattr, patch
+from torch_xla_ext.patches.registry import When, add_getattr, patch, replaced
 from torch_xla_ext.utils import trees
 from torch_xla_ext.utils.prefetched_loader import PrefetchedLoader
 
@@ -27,16 +26,6 @@ _END = object()
 _MODULE = "accelerate.data_loader"
 _PREPARE = f"{_MODULE}:prepare_data_loader"
 _RELIED_ON = "Not changed, only checked: the prepared loader relies on its form"
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 @patch(
@@ -75,7 +64,7 @@ def _prepare(
 ) -> Any:
     state = PartialState()
     # The XLA branch would overwrite the user's shuffle generator. The state is thread-local.
-    with _replaced(state, "distributed_type", DistributedType.MULTI_CPU):
+    with replaced(state, "distributed_type", DistributedType.MULTI_CPU):
         prepared = original(dataloader, None, *args, **kwargs)
     return MpDeviceLoaderWrapper(prepared, device or state.device)
 
@@ -124,7 +113,7 @@ def _iterate(original: _Original, self: Any) -> Iterator[Any]:
     try:
         while True:
             torch_xla.sync()
-            with _replaced(inner, "base_dataloader", prefetcher):
+            with replaced(inner, "base_dataloader", prefetcher):
                 batch = next(steps, _END)
             if batch is _END:
                 break

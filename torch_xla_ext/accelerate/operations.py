@@ -1,6 +1,7 @@
 """accelerate's collectives, on the xlax group. Each result is on the device of its input."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,12 +9,39 @@ import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 from accelerate.utils import recursively_apply
 
+from torch_xla_ext._compat import xla
 from torch_xla_ext.accelerate.state import alone, group
 from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]
 _MODULE = "accelerate.utils.operations"
 _WHY = "Runs in the xlax group, with the results that it has on GPUs"
+# A gather that is made of a sum sends one copy for each rank, so only small tensors take that way.
+_SMALL = 1024
+_SUMMED = (torch.float32, torch.bfloat16, torch.int32, torch.int64)
+_in_step = False
+
+
+@contextlib.contextmanager
+def training_step() -> Iterator[None]:
+    """In this block small gathers and reductions join the graph, which its end launches.
+
+    By itself, a gather launches the pending graph and then a program of its own.
+    """
+    global _in_step
+    before, _in_step = _in_step, True
+    try:
+        with scheduler.region():
+            yield
+    finally:
+        _in_step = before
+
+
+def _gathers_by_sum(part: torch.Tensor) -> bool:
+    """Only an all-reduce may join a graph that can differ between ranks."""
+    fits = xla.holds(part) and part.dtype in _SUMMED and 0 < part.numel() <= _SMALL
+    return _in_step and fits and not scheduler.traces_alike()
 
 
 @patch(
@@ -29,6 +57,11 @@ def _gather_tensors(original: _Original, tensor: Any) -> Any:
         part = part.detach() if part.ndim else part.detach()[None]
         if alone():
             return part.clone()
+        if _gathers_by_sum(part):
+            parts = [torch.zeros_like(part)] * group().size()
+            parts[group().rank()] = part
+            dist.all_reduce(whole := torch.cat(parts), group=group())
+            return whole
         whole = part.new_empty(group().size() * part.shape[0], *part.shape[1:])
         dist.all_gather_into_tensor(whole, part.contiguous(), group())
         return whole

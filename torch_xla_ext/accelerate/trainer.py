@@ -1,5 +1,6 @@
 """What transformers' Trainer needs beyond accelerate. This module never imports transformers."""
 
+import contextlib
 import functools
 import logging
 import sys
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import honor_type
 
+from torch_xla_ext.accelerate import operations
+from torch_xla_ext.accelerate.state import alone
 from torch_xla_ext.backend import NAME
 from torch_xla_ext.patches.registry import When, hook, install, patch
 from torch_xla_ext.replicas import moving
@@ -54,6 +57,18 @@ def _evaluation_loop(original: Callable[..., Any], self: Any, *args: Any, **kwar
     if usual and self.args.eval_use_gather_object and accelerator.num_processes > 1:
         self.gather_function = functools.partial(_gather_objects, accelerator)
     return original(self, *args, **kwargs)
+
+
+@patch(
+    "transformers.trainer:Trainer.training_step",
+    When.TRAINER,
+    "Lets the metrics that a step gathers, as TRL's do, join its graph",
+    "self model inputs",
+    "backward",
+)
+def _training_step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.nullcontext() if alone() else operations.training_step():
+        return original(self, *args, **kwargs)
 
 
 @patch(

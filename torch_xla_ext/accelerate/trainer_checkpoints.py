@@ -1,31 +1,62 @@
 """Makes Trainer write and read the checkpoints that it does on GPUs."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext.accelerate import barriers
 from torch_xla_ext.accelerate.state import alone
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patches.registry import When, patch, replaced
 
 _Original = Callable[..., Any]
 _TRAINER = "transformers.trainer:Trainer"
 
 
+def _has_dtensors(trainer: Any) -> bool:
+    by_transformers = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    return bool(trainer.is_fsdp_enabled or by_transformers)
+
+
+def _as_on_gpus() -> contextlib.AbstractContextManager[None]:
+    """Trainer's branches for XLA come first, and know only torch_xla's own FSDP."""
+    return replaced(sys.modules["transformers.trainer"], "is_torch_xla_available", lambda: False)
+
+
 @patch(
     f"{_TRAINER}.save_model",
     When.TRAINER,
-    "As under DDP, one rank saves a model that is not sharded, and needs no other for it",
+    "Saves an FSDP2 model as on GPUs. As under DDP, one rank saves any other model alone",
     "self output_dir",
     "is_torch_xla_available",
 )
 def _save_model(
     original: _Original, self: Any, output_dir: str | None = None, *args: Any, **kwargs: Any
 ) -> None:
-    if alone() or self.is_fsdp_xla_enabled or self.is_fsdp_enabled:
+    if _has_dtensors(self):
+        with _as_on_gpus():
+            return original(self, output_dir, *args, **kwargs)
+    if alone() or self.is_fsdp_xla_enabled:
         return original(self, output_dir, *args, **kwargs)
     # The ranks would meet only to wait for this folder.
     os.makedirs(self.args.output_dir if output_dir is None else output_dir, exist_ok=True)
     if self.args.should_save:  # In transformers 4, all ranks would write the same file at once.
         with barriers.skipped():
             original(self, output_dir, *args, **kwargs)
+
+
+def _with_optimizer_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    with _as_on_gpus() if _has_dtensors(self) else contextlib.nullcontext():
+        original(self, *args, **kwargs)
+
+
+for _name in ("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"):
+    patch(
+        f"{_TRAINER}.{_name}",
+        When.TRAINER,
+        "Saves and loads an FSDP2 model's optimizer as on GPUs",
+        "self",
+        "is_torch_xla_available is_fsdp_enabled",
+        concerns=lambda self, *args, **kwargs: _has_dtensors(self),
+    )(_with_optimizer_state)

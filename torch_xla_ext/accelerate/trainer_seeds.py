@@ -11,7 +11,6 @@ from typing import Any
 
 import torch_xla.core.xla_model as xm
 
-from torch_xla_ext._compat import xla
 from torch_xla_ext.patches.registry import When, patch
 
 _Original = Callable[..., Any]
@@ -20,20 +19,6 @@ _HANDLER = "transformers.trainer_callback:CallbackHandler"
 # For each Trainer's handler of callbacks, the seed with which its next step begins.
 _next_seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _SEEDS = "Gives a resumed run the dropout masks that the uninterrupted run has"
-
-
-@patch(
-    "transformers.trainer_utils:set_seed",
-    When.ACCELERATE,
-    "Seeds the XLA device too, so that `TrainingArguments.seed` governs dropout",
-    "seed",
-    "manual_seed",
-    on_import=True,
-)
-def _set_seed(original: _Original, seed: int, *args: Any, **kwargs: Any) -> None:
-    original(seed, *args, **kwargs)
-    if xla.runtime_started():  # A process that has yet to spawn its ranks must not open the device.
-        xm.set_rng_state(seed)
 
 
 @patch(f"{_HANDLER}.on_train_begin", When.TRAINER, _SEEDS, "self", feature=f"{_TRAINER}.train")

@@ -11,7 +11,7 @@ import importlib
 import inspect
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -94,6 +94,17 @@ def hook(target: str, replacement: Callable[..., Any]) -> None:
 def add_getattr(target: str, replacement: Callable[..., Any]) -> None:
     """Give a class a `__getattr__`."""
     pkgutil.resolve_name(target).__getattr__ = replacement
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For a replacement that steers its original into another branch."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def _names(code: types.CodeType) -> set[str]:

@@ -1,0 +1,106 @@
+"""TRL's trainers with their defaults, bf16 and gradient checkpointing, against a loop on the CPU."""
+
+import copy
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from finetuning_helpers import TOKENS, Costs, arguments, llama, trained_alone
+from harness import on_shared_ranks, shared_dir
+
+WORDS = ["<pad>", "<s>", "</s>", *"abcdefghijklm"]
+END = torch.full((len(TOKENS), 1), 2)
+
+
+def tokenizer():
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def texts(tokens):
+    return ["".join(f" {WORDS[number]}" for number in row) for row in tokens.tolist()]
+
+
+def run(kind, config, columns, lora, **options):
+    """The trainer after 3 steps, what its last step cost, and a copy of the model from before."""
+    llama().save_pretrained(folder := shared_dir() / "model")  # Only rank 0 writes.
+    torch.distributed.barrier()
+    trainer = kind(
+        str(folder),
+        args=config,
+        train_dataset=datasets.Dataset.from_dict(columns),
+        processing_class=tokenizer(),
+        peft_config=peft.LoraConfig(r=2, target_modules="all-linear") if lora else None,
+        callbacks=[costs := Costs()],
+    )
+    before = {name: value.cpu() for name, value in trainer.model.state_dict().items()}
+    trainer.train()
+    model = llama()
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+    model.load_state_dict(before)
+    return trainer, costs, model
+
+
+def configured(kind, **changes):
+    # Plain SGD, since Adam would blow bfloat16's rounding up to a whole step.
+    return arguments(kind, max_steps=3, logging_steps=1, optim="sgd", learning_rate=0.5, **changes)
+
+
+def check(trainer, model, loss):
+    start, losses = copy.deepcopy(model), []
+
+    def recorded(model):
+        losses.append(loss(model))
+        return losses[-1]
+
+    trained_alone(model, 3, recorded, torch.optim.SGD(model.parameters(), 0.5))
+    logged = [entry["loss"] for entry in trainer.state.log_history[:3]]
+    assert logged == pytest.approx([each.item() for each in losses], abs=0.01)
+    assert all(parameter.dtype == torch.float32 for parameter in trainer.model.parameters())
+
+    def moved(end):
+        pairs = zip(end.parameters(), start.parameters(), strict=True)
+        return torch.cat([(a.detach().cpu() - b).flatten() for a, b in pairs])
+
+    assert (moved(trainer.model) - moved(model)).norm() < 0.05 * moved(model).norm()
+
+
+@pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.slow)])
+@on_shared_ranks(backend=None, by_ordinal=True)
+def test_sft(rank, world, lora):
+    trainer, costs, model = run(SFTTrainer, configured(SFTConfig), {"text": texts(TOKENS)}, lora)
+    tokens = torch.cat([TOKENS, END], 1)
+    check(trainer, model, lambda model: model(input_ids=tokens, labels=tokens).loss)
+    assert trainer.state.log_history[2]["num_tokens"] == 3 * tokens.numel()
+    assert costs.compiles == 0 and costs.executions_beyond_reads <= 0, costs.marks
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+@on_shared_ranks(backend=None, by_ordinal=True)
+def test_dpo(rank, world, lora):
+    prompt, chosen, rejected = TOKENS.split(2, 1)
+    columns = {"prompt": texts(prompt), "chosen": texts(chosen), "rejected": texts(rejected)}
+    trainer, costs, model = run(DPOTrainer, configured(DPOConfig), columns, lora)
+
+    def preference(model):
+        def score(answer):
+            tokens = torch.cat([prompt, answer, END], 1)
+            scores = model(input_ids=tokens).logits[:, :-1].log_softmax(-1)
+            return scores.gather(2, tokens[:, 1:, None])[:, 1:].sum((1, 2))
+
+        return score(chosen) - score(rejected)
+
+    reference = preference(model).detach()
+    logsigmoid = torch.nn.functional.logsigmoid
+    check(trainer, model, lambda model: -logsigmoid(0.1 * (preference(model) - reference)).mean())
+    assert costs.compiles == 0 and costs.executions_beyond_reads <= 0, costs.marks
