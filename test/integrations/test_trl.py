@@ -1,4 +1,4 @@
-"""TRL's trainers with their defaults, bf16 and gradient checkpointing, against a loop on the CPU."""
+"""TRL with its defaults, bf16 and gradient checkpointing, against a plain loop on the CPU."""
 
 import copy
 
