@@ -10,16 +10,19 @@ from harness import on_shared_ranks, shared_dir
 
 @on_shared_ranks(backend=None, by_ordinal=True)
 def test_training_keeping_the_best_model_and_resuming(rank, world):
-    def trainer(**changes):
+    def trainer(model, **changes):
         args = arguments(
             eval_strategy="steps", eval_steps=2, save_strategy="steps", save_steps=2,
             logging_steps=1, **changes,
         )  # fmt: skip
-        return Trainer(llama(rank), args, train_dataset=ROWS, eval_dataset=ROWS)
+        return Trainer(model, args, train_dataset=ROWS, eval_dataset=ROWS)
 
     # The highest loss counts as best, so that the best model is not the last.
     first = trainer(
-        load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True
+        llama(rank),
+        load_best_model_at_end=True,
+        metric_for_best_model="loss",
+        greater_is_better=True,
     )
     first.train()
     expected, checkpoint = trained_alone(llama(), 2), shared_dir() / "out/checkpoint-2"
@@ -33,7 +36,7 @@ def test_training_keeping_the_best_model_and_resuming(rank, world):
     seeds = torch.load(checkpoint / f"rng_state_{rank}.pth", weights_only=False)
     del seeds["xla"]  # As in a checkpoint from a GPU.
     torch.save(seeds, checkpoint / f"rng_state_{rank}.pth")
-    (second := trainer()).train(str(checkpoint))
+    (second := trainer(LlamaForCausalLM.from_pretrained(checkpoint))).train(str(checkpoint))
     same_weights(second.model, trained_alone(llama(), 4))
 
 

@@ -225,6 +225,15 @@ def safetensors_files(rank):
     return st.load_model(model, path), st.save(st.load_file(path))
 
 
+def pretrained_model(rank):
+    from transformers import PretrainedConfig, PreTrainedModel
+
+    model, resets = PreTrainedModel(PretrainedConfig()), []
+    model.weight, model._use_kernels = torch.nn.Parameter(torch.ones(1)), True
+    model.reset_kernels = model.set_use_kernels = lambda *args, **kwargs: resets.append(args)
+    return model.eval().training, resets
+
+
 # For the targets that match each pattern, work on CPU tensors or a Gloo group that passes by them.
 PROBES = {
     r"ops\.c10d\.": tensor_calls,
@@ -237,6 +246,7 @@ PROBES = {
     r"utils\.checkpoint": recomputed,
     r"device_module|device_type|_recursive_to|aten\.(\w*empty|full|linspace|randperm)": devices,
     r"aten\.(scaled_dot|mv|addmv|linalg|bilinear|cross|dot|index_put|scatter)": autocast_operators,
+    r"PreTrainedModel": pretrained_model,
     r"^safetensors": safetensors_files,
     r"DistributedDataParallel": ddp_gradient,
     r"dynamo_bridge|_run_cached_graph": compiled,

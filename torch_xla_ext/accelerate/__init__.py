@@ -34,6 +34,7 @@ if _starts_on_xla():
     )
     from torch_xla_ext.bootstrap import chips as _chips
     from torch_xla_ext.patches import autocast as _autocast  # noqa: F401
+    from torch_xla_ext.patches import hub_kernels as _hub_kernels  # noqa: F401
     from torch_xla_ext.patches import safetensors as _safetensors  # noqa: F401
 
     _chips.assign()  # `set_seed` opens the device, and often comes before `Accelerator()`.

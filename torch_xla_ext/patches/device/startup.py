@@ -12,6 +12,7 @@ def declare_group_patches() -> None:
         autocast,
         distributed,
         functional,
+        hub_kernels,
         local_rank,
         parallel,
         reads,

@@ -1,0 +1,29 @@
+"""Turns off the hub's kernels, which transformers 5 gives a pretrained model, once it is on XLA."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch_xla_ext.patches.registry import When, patch
+
+_TRAIN = "transformers.modeling_utils:PreTrainedModel.train"
+
+
+def _has_kernels_on_xla(model: Any, *args: Any, **kwargs: Any) -> bool:
+    return bool(getattr(model, "use_kernels", False)) and model.device.type == "xla"
+
+
+@patch(
+    _TRAIN,
+    When.FIRST_USE,
+    "Gives a model on XLA torch's own operators. Looking for the hub's kernels would raise",
+    "self mode",
+    "use_kernels",
+    on_import=True,
+    feature=_TRAIN,
+    concerns=_has_kernels_on_xla,
+)
+def _train(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    # In transformers 4 a model has kernels only if the script asked for them.
+    if _has_kernels_on_xla(self) and hasattr(self, "reset_kernels"):
+        self.reset_kernels()
+    return original(self, *args, **kwargs)
