@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from torch_xla_ext.patches.registry import When, patch
 
 _TRAIN = "transformers.modeling_utils:PreTrainedModel.train"
@@ -25,5 +27,8 @@ def _has_kernels_on_xla(model: Any, *args: Any, **kwargs: Any) -> bool:
 def _train(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     # In transformers 4 a model has kernels only if the script asked for them.
     if _has_kernels_on_xla(self) and hasattr(self, "reset_kernels"):
+        # The reset looks for kernels too, on the device that this attribute names.
+        self._kernels_device = torch.device("cpu")
         self.reset_kernels()
+        del self._kernels_device
     return original(self, *args, **kwargs)
