@@ -10,7 +10,8 @@ import torch
 import transformers
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from finetuning_helpers import TOKENS, Costs, arguments, llama, trained_alone
+from accelerate_helpers import start
+from finetuning_helpers import TOKENS, Costs, arguments, llama, same_weights, trained_alone
 from harness import on_shared_ranks, shared_dir
 
 WORDS = ["<pad>", "<s>", "</s>", *"abcdefghijklm"]
@@ -57,7 +58,7 @@ def configured(kind, **changes):
 
 
 def check(trainer, model, loss):
-    start, losses = copy.deepcopy(model), []
+    first, losses = copy.deepcopy(model), []
 
     def recorded(model):
         losses.append(loss(model))
@@ -69,7 +70,7 @@ def check(trainer, model, loss):
     assert all(parameter.dtype == torch.float32 for parameter in trainer.model.parameters())
 
     def moved(end):
-        pairs = zip(end.parameters(), start.parameters(), strict=True)
+        pairs = zip(end.parameters(), first.parameters(), strict=True)
         return torch.cat([(a.detach().cpu() - b).flatten() for a, b in pairs])
 
     assert (moved(trainer.model) - moved(model)).norm() < 0.05 * moved(model).norm()
@@ -104,3 +105,12 @@ def test_dpo(rank, world, lora):
     logsigmoid = torch.nn.functional.logsigmoid
     check(trainer, model, lambda model: -logsigmoid(0.1 * (preference(model) - reference)).mean())
     assert costs.compiles == 0 and costs.executions_beyond_reads <= 0, costs.marks
+
+
+@on_shared_ranks(backend=None, by_ordinal=True)
+def test_an_adapter_is_saved_from_xla_and_loads_on_a_cpu(rank, world):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = start().prepare(peft.get_peft_model(llama(), config))
+    if rank == 0:
+        model.save_pretrained(shared_dir() / "adapter")
+        same_weights(peft.PeftModel.from_pretrained(llama(), shared_dir() / "adapter"), model, 0)

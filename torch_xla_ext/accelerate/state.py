@@ -38,18 +38,13 @@ def alone() -> bool:
     return bool(PartialState().num_processes == 1)
 
 
-def _is_spawned() -> bool:
-    """Whether `torch_xla.launch` or the like has started this process as one of several."""
-    return int(os.environ.get("PJRT_LOCAL_PROCESS_COUNT", "1")) > 1
-
-
 def _refuse_lone_launch() -> None:
     """Without `--multi_gpu`, `accelerate launch` starts one process however many are asked for.
 
     It tells that process no count, but sets an address for the ranks only if there are several.
     """
     launched = {"ACCELERATE_USE_CPU", "ACCELERATE_DYNAMO_BACKEND"} <= os.environ.keys()
-    if launched and _was_given_address and "WORLD_SIZE" not in os.environ and not _is_spawned():
+    if launched and _was_given_address and "WORLD_SIZE" not in os.environ:
         raise RuntimeError(
             "`accelerate launch` was asked for several processes, but on XLA it has started only "
             "this one. Run `xlax run -n N script.py`, or add --multi_gpu, which makes `accelerate "
@@ -76,11 +71,12 @@ def _start(original: Callable[..., None], self: Any, cpu: bool = False, **kwargs
     # To accelerate, an SPMD program is one process however many hosts run it.
     if xr.is_spmd():
         return original(self, cpu, **kwargs)
-    _refuse_lone_launch()
     _settings.update(
         {name: kwargs[name] for name in ("timeout", "init_method") if kwargs.get(name) is not None}
     )
     rank, size = group().rank(), group().size()
+    if size == 1:
+        _refuse_lone_launch()
     # accelerate makes every visible device a replica, even those that no process drives. Asked
     # before that, torch_xla remembers the true world size.
     xr.world_size()

@@ -41,7 +41,8 @@ def _save_model(
         return original(self, output_dir, *args, **kwargs)
     # The ranks would meet only to wait for this folder.
     os.makedirs(self.args.output_dir if output_dir is None else output_dir, exist_ok=True)
-    if self.args.should_save:  # In transformers 4, all ranks would write the same file at once.
+    # In transformers 4, all ranks would write the same file at once.
+    if self.args.should_save or self.args.process_index == 0:
         with barriers.skipped():
             original(self, output_dir, *args, **kwargs)
 
