@@ -121,7 +121,7 @@ def sharding_trainer(model, kind="FULL_STATE_DICT", **changes):
     ):  # It reads these as `accelerate launch` sets them.
         os.environ.update(FSDP_VERSION="2", FSDP_STATE_DICT_TYPE=kind)
         options = {"fsdp": "full_shard auto_wrap"}
-    args = arguments(**options, save_strategy="steps", save_steps=2, **changes)
+    args = arguments(**options, **{"save_strategy": "steps", "save_steps": 2, **changes})
     return Trainer(model, args, train_dataset=ROWS, eval_dataset=ROWS)
 
 
@@ -135,11 +135,11 @@ def test_trainer_trains_resumes_and_evaluates(rank, world, kind):
     same_weights(whole(first.model), trained_alone(llama(), 2))
     first.accelerator.wait_for_everyone()
 
-    second = sharding_trainer(llama(1), kind, max_steps=5, logging_steps=1)
+    second = sharding_trainer(llama(1), kind, max_steps=6, save_steps=100)
     second.add_callback(costs := Costs())
     second.train(str(shared_dir() / "out/checkpoint-2"))
-    same_weights(whole(second.model), expected := trained_alone(llama(), 5))
-    print(costs.marks)
+    same_weights(whole(second.model), expected := trained_alone(llama(), 6))
+    assert costs.compiles == 0, costs.marks
     assert second.evaluate()["eval_loss"] == pytest.approx(language_loss(expected).item(), abs=1e-4)
     if kind == "FULL_STATE_DICT":
         second.save_model(str(shared_dir() / "final"))
@@ -157,3 +157,19 @@ def test_trainer_loads_the_best_model(rank, world):
     )  # fmt: skip
     trainer.train()
     same_weights(whole(trainer.model), trained_alone(llama(), 2))
+
+
+@slow
+@on_shared_ranks(backend=None, by_ordinal=True)
+@own_environment
+def test_trainer_with_lora_resumes(rank, world):
+    import peft
+
+    def adapted():
+        config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        return peft.get_peft_model(llama(), config)
+
+    (first := sharding_trainer(adapted(), max_steps=2)).train()
+    first.accelerator.wait_for_everyone()
+    (second := sharding_trainer(adapted())).train(str(shared_dir() / "out/checkpoint-2"))
+    same_weights(whole(second.model), trained_alone(adapted(), 4))
