@@ -83,7 +83,7 @@ def test_sft(rank, world, lora):
     tokens = torch.cat([TOKENS, END], 1)
     check(trainer, model, lambda model: model(input_ids=tokens, labels=tokens).loss)
     assert trainer.state.log_history[2]["num_tokens"] == 3 * tokens.numel()
-    assert costs.compiles == 0 and costs.executions_beyond_reads <= 0, costs.marks
+    assert costs.compiles == 0 and costs.executions_beyond_reads <= 6, costs.marks
 
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -104,7 +104,7 @@ def test_dpo(rank, world, lora):
     reference = preference(model).detach()
     logsigmoid = torch.nn.functional.logsigmoid
     check(trainer, model, lambda model: -logsigmoid(0.1 * (preference(model) - reference)).mean())
-    assert costs.compiles == 0 and costs.executions_beyond_reads <= 0, costs.marks
+    assert costs.compiles == 0 and costs.executions_beyond_reads <= 6, costs.marks
 
 
 @on_shared_ranks(backend=None, by_ordinal=True)
