@@ -13,7 +13,8 @@ from harness import compiles, executions, shared_dir
 assert transformers.__version__ == os.environ.get("EXPECTED_TRANSFORMERS", "5.27.1")
 
 TOKENS = torch.randint(3, 16, (8, 6), generator=torch.Generator().manual_seed(2))
-ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
+# Nothing predicts the first token, yet transformers 4 counts its label when it averages the loss.
+ROWS = [{"input_ids": row, "labels": row.masked_fill(torch.arange(6) == 0, -100)} for row in TOKENS]
 
 
 def llama(seed=0, **options):

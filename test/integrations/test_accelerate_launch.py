@@ -63,6 +63,7 @@ def test_the_oldest_release_with_training_and_notebooks():
         "test/integrations/test_accelerate_training.py",
         "test/integrations/test_accelerate_checkpoints.py",
         "test/integrations/test_accelerate_tpu.py",
+        "test/integrations/test_accelerate_fsdp.py",
         "test/integrations/test_trainer.py",
         f"{__file__}::test_notebook_launcher",
     )
@@ -74,7 +75,7 @@ def test_transformers_4():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["finetuning", "trainer", "accelerate_checkpoints", "accelerate_tpu"]
+    "name", ["finetuning", "trainer", "accelerate_checkpoints", "accelerate_tpu", "accelerate_fsdp"]
 )
 def test_transformers_4_with_the_other_tests(name):
     with_oldest(f"test/integrations/test_{name}.py", folder=TRANSFORMERS_4)
