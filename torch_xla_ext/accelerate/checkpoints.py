@@ -3,10 +3,12 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import clean_state_dict_for_safetensors
+import torch_xla.core.xla_model as xm
+from accelerate.utils import RNG_STATE_NAME, clean_state_dict_for_safetensors, load
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.patches.registry import When, patch
@@ -52,7 +54,7 @@ def _save(
 @patch(
     "accelerate.checkpointing:load_accelerator_state",
     When.ACCELERATE,
-    'Reads to the host even with `map_location="on_device"`, which `torch.load` refuses',
+    'Restores the device\'s seed, and reads to the host even with `map_location="on_device"`',
     "input_dir models optimizers schedulers dataloaders process_index scaler map_location",
     "load_state_dict",
 )
@@ -60,4 +62,10 @@ def _load_state(original: _Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     if call.arguments.get("map_location") == "on_device":
         call.arguments["map_location"] = "cpu"  # `load_state_dict` copies to the device.
-    return original(*call.args, **call.kwargs)
+    attributes = original(*call.args, **call.kwargs)
+    # accelerate 1.10 gives up in silence before it comes to this seed, if there is no GPU.
+    folder, rank = call.arguments["input_dir"], call.arguments["process_index"]
+    path = Path(folder, f"{RNG_STATE_NAME}_{rank}.pkl")
+    if path.exists() and (seed := load(path).get("xm_seed")) is not None:
+        xm.set_rng_state(seed)
+    return attributes

@@ -4,15 +4,18 @@ The `Accelerator` then says `DistributedType.FSDP`, which selects its code for s
 checkpoints. `PartialState` still says XLA, which keeps collectives and loaders on xlax.
 """
 
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch_xla
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
+from accelerate.utils import OPTIMIZER_NAME
 
 from torch_xla_ext.patches.registry import When, patch
 
@@ -93,6 +96,31 @@ def _save_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> An
     if _is_on():
         torch_xla.sync()
     return original(self, *args, **kwargs)
+
+
+@patch(
+    "accelerate.utils.fsdp_utils:load_fsdp_optimizer",
+    When.ACCELERATE,
+    "Loads a sharded optimizer's state, which accelerate 1.10 leaves empty in silence",
+    "fsdp_plugin accelerator optimizer model input_dir optimizer_index",
+    "set_optimizer_state_dict",
+)
+def _load_optimizer(original: Any, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    plugin, accelerator, optimizer, model, folder, index, *_ = call.args
+    # It must ask for the state by the names under which it was saved, as later releases do.
+    asks_by_name = "get_optimizer_state_dict" in original.__code__.co_names
+    if asks_by_name or plugin.state_dict_type.name == "FULL_STATE_DICT":
+        original(*args, **kwargs)
+        return
+    from torch.distributed.checkpoint import load, state_dict
+
+    accelerator.wait_for_everyone()
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    state = {"optimizer": state_dict.get_optimizer_state_dict(model, optimizer)}
+    load(state, checkpoint_id=Path(folder, f"{OPTIMIZER_NAME}_{index}"))
+    state_dict.set_optimizer_state_dict(model, optimizer, state["optimizer"])
 
 
 @patch(
