@@ -54,6 +54,7 @@ def evaluate(_index: int, lines: list[str]) -> None:
     dist.all_gather_object(shares, classify(mine, torch_xla.device()))
 
     if rank == 0:
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale.
         for share in shares:
             for result in share:
                 print(json.dumps(result, ensure_ascii=False), flush=True)
@@ -67,13 +68,12 @@ def evaluate(_index: int, lines: list[str]) -> None:
 def read_lines(path: Path) -> list[str]:
     """The lines that are not blank."""
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
     except UnicodeDecodeError as error:
         sys.exit(f"Expected UTF-8 text in {path}, but byte {error.start} is not; save it as UTF-8.")
-    return [line for line in text.replace("\r", "\n").split("\n") if line.strip()]
+    return [line for line in text.split("\n") if line.strip()]
 
 
 if __name__ == "__main__":

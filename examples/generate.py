@@ -11,6 +11,7 @@ import torch_xla_ext.accelerate  # noqa: F401
 # isort: split
 import argparse
 import json
+import sys
 
 import torch
 import torch_xla
@@ -80,6 +81,7 @@ def main() -> None:
         translations += accelerator.gather_for_metrics(texts)
 
     if accelerator.is_main_process:
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale.
         for sentence, translation in zip(sentences, translations, strict=True):
             print(json.dumps({"en": sentence, "de": translation}, ensure_ascii=False))
     accelerator.end_training()

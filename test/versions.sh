@@ -20,7 +20,7 @@ value_tests=(
   test/data
   test/integrations/test_{accelerate,accelerate_loaders,accelerate_training,trainer}.py
   test/integrations/test_lightning_{trainer,fabric}.py
-  test/project/test_{notebook,versions}.py
+  test/project/test_versions.py
 )
 
 find_python() {
@@ -72,6 +72,7 @@ check() (
   else
     xlax check
     python -m pytest -n 2 --dist loadfile "${value_tests[@]}"
+    python -m pytest -m slow test/project/test_notebook.py
   fi
 )
 

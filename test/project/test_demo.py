@@ -10,6 +10,7 @@ from harness import ROOT, python, run_ranks
 
 SCRIPT = ROOT / "examples" / "evaluate.py"
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": 0, "PYTHONUTF8": 0}
 
 
 def classify_one_by_one(lines):
@@ -33,7 +34,7 @@ def test_each_line_comes_once_and_in_order_with_the_plain_result(tmp_path):
     file.write_text("\n".join(lines) + "\n\n")
     (expected,) = run_ranks(lambda *_: classify_one_by_one(lines), 1, backend=None, deadline=300)
 
-    done = python(SCRIPT, file, deadline=400)
+    done = python(SCRIPT, file, deadline=400, env=ASCII_LOCALE, encoding="utf-8")
 
     assert "19 lines, split [9, 10] over 2 ranks" in done.stderr
     assert [json.loads(line) for line in done.stdout.splitlines()] == [
@@ -48,11 +49,12 @@ def test_reading_the_file(tmp_path):
         read_lines, file = runpy.run_path(str(SCRIPT))["read_lines"], tmp_path / "lines.txt"
         with pytest.raises(SystemExit, match=r"Cannot read .*lines.txt: No such file"):
             read_lines(file)
-        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        for encoding in ("utf-8", "utf-8-sig"):
             file.write_bytes("café\r\n \r\nlast".encode(encoding))
             assert read_lines(file) == ["café", "last"]
-        file.write_bytes("café".encode("latin-1"))
-        with pytest.raises(SystemExit, match="byte 3 is not; save it as UTF-8"):
-            read_lines(file)
+        for encoding, byte in [("latin-1", 3), ("utf-16", 0)]:
+            file.write_bytes("café".encode(encoding))
+            with pytest.raises(SystemExit, match=f"byte {byte} is not; save it as UTF-8"):
+                read_lines(file)
 
     run_ranks(read, 1, backend=None)
