@@ -38,6 +38,11 @@ def register_kernels(namespace: str, kernels: Iterable[tuple[Any, Any, str]]) ->
     return library
 
 
+def is_real(tensor: torch.Tensor) -> bool:
+    """False for the fake tensors that `torch.compile` traces with."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
 def in_backward() -> bool:
     return backward_pass() != -1
 

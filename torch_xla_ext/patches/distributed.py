@@ -15,8 +15,7 @@ from torch_xla_ext.backend import object_ops
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.patches.kernels import xla_kernel
 from torch_xla_ext.patches.registration import C10D
-from torch_xla_ext.patches.registry import When, patch, redirect
-from torch_xla_ext.utils import versions
+from torch_xla_ext.patches.registry import When, patch, redirect_on_torch_2_8
 
 _Original = Callable[..., Any]
 
@@ -53,11 +52,6 @@ def _barrier(group: ProcessGroupXlax, async_op: bool, device_ids: Any) -> Any:
     work.wait()
 
 
-def _on_torch_2_8(target: str, replacement: Callable[..., Any]) -> None:
-    if versions.is_torch_2_8():
-        redirect(target, replacement)
-
-
 def _set_timeout(timeout: datetime.timedelta, group: ProcessGroupXlax) -> None:
     group.set_timeout(timeout)
 
@@ -69,7 +63,7 @@ _for_xlax_groups(
     "barrier",
     "Only on torch 2.8, where it raises once `mark_sharding` has loaded torchax",
     _barrier,
-    how=_on_torch_2_8,
+    how=redirect_on_torch_2_8,
 )
 _for_xlax_groups("_set_pg_timeout", "torch knows only its own backends' timeouts", _set_timeout)
 

@@ -14,6 +14,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from torch_xla_ext.utils import versions
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The versions against which the forms of the targets were checked.
@@ -66,6 +68,11 @@ def redirect(target: str, replacement: Callable[..., Any]) -> None:
     function.__code__ = _trampoline.__code__.replace(co_name=name, co_freevars=code.co_freevars)
     function.__defaults__ = None
     function.__kwdefaults__ = {"_replacement": functools.partial(replacement, original)}
+
+
+def redirect_on_torch_2_8(target: str, replacement: Callable[..., Any]) -> None:
+    if versions.is_torch_2_8():
+        redirect(target, replacement)
 
 
 def rebind(target: str, replacement: Callable[..., Any]) -> None:

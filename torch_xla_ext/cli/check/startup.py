@@ -14,7 +14,9 @@ NAMES = [Name(GROUP, "start-up", order) for order in ("group first", _DEVICE_FIR
 def launch(name: Name, ranks: int) -> None:
     """The devices must be free."""
     run = [sys.executable, "-P", "-m", "torch_xla_ext.cli", "run", "-n", str(ranks)]
-    done = subprocess.run([*run, "-m", __name__, name.dtype], stderr=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        [*run, "-m", __name__, name.dtype], stderr=subprocess.PIPE, errors="replace"
+    )
     if done.returncode:
         raise RuntimeError(last_lines(done.stderr))
 

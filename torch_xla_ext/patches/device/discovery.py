@@ -11,6 +11,7 @@ from torch_xla_ext.backend import NAME
 from torch_xla_ext.patches.device import startup
 from torch_xla_ext.patches.device.random import follower
 from torch_xla_ext.patches.registry import When, patch, rebind
+from torch_xla_ext.utils import versions
 
 _Original = Callable[..., Any]
 # `xlax run` puts this folder on the PYTHONPATH of its ranks.
@@ -59,7 +60,8 @@ def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> 
             )
         startup.init()
         follower.catch_up()
-        mesh._init_process_groups(kwargs.get("backend_override") or ((None, None),) * mesh.ndim)
+        override = kwargs.get("backend_override") or ((None, None),) * mesh.ndim
+        mesh._init_process_groups(*[] if versions.is_torch_2_8() else [override])
     found = (mesh.mesh == dist.get_rank()).nonzero()
     mesh._coordinate_on_dim = found[0].tolist() if len(found) else None
 

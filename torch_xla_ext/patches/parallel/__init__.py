@@ -3,14 +3,8 @@
 These modules continue torch's own classes, so they use the private attributes of those.
 """
 
-from torch_xla_ext.patches.parallel import (  # noqa: F401
-    batch_norm,
-    checkpoints,
-    collectives,
-    dispatch,
-    fsdp,
-    operators,
-    placements,
-    random,
-    training,
-)
+from torch_xla_ext.patches.parallel import batch_norm, checkpoints, collectives, refusals, training  # noqa: F401
+from torch_xla_ext.utils import versions
+
+if not versions.is_torch_2_8():
+    from torch_xla_ext.patches.parallel import dispatch, fsdp, operators, placements, random  # noqa: F401

@@ -12,6 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext._compat.autograd import is_real
 from torch_xla_ext.patches.parallel import alike
 from torch_xla_ext.patches.registry import When, patch, rebind, wrap
 from torch_xla_ext.schedule.scheduler import scheduler
@@ -30,11 +31,6 @@ _LOSS_PARALLEL = (
 
 # Kernels that run above autograd for DTensors on XLA.
 KERNELS: dict[Any, Callable[..., Any]] = {}
-
-
-def is_real(tensor: torch.Tensor) -> bool:
-    """False for the fake tensors that `torch.compile` traces with."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 class _Key:

@@ -35,13 +35,17 @@ def _clip(
     return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
+_WARM_UP = "torch.distributed.pipelining.stage:_PipelineStageBase._get_init_p2p_neighbors_ops"
+
+
 @patch(
-    "torch.distributed.pipelining.stage:_PipelineStageBase._get_init_p2p_neighbors_ops",
+    _WARM_UP,
     When.FIRST_GROUP,
     "Skips a warm-up for NCCL, which sends an int64 into a float32",
     "self",
     "P2POp group",
     on_import=True,
+    feature=_WARM_UP,  # torch 2.8 has no such warm-up.
 )
 def _warm_up(original: _Original, stage: Any) -> Any:
     return [] if dist.get_backend(stage.group) == NAME else original(stage)
