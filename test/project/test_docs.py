@@ -69,6 +69,12 @@ def test_the_first_script_learns_and_resumes_to_the_same_weights(tmp_path):
 
 
 @pytest.mark.quick
+def test_each_feature_that_works_names_its_tests():
+    rows = re.findall(r"^\|.*\| Works.*", (ROOT / "docs" / "compatibility.md").read_text(), re.M)
+    assert rows and [row for row in rows if "](../test/" not in row] == []
+
+
+@pytest.mark.quick
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:-1] if f"docs/{page.name}" not in readme] == []
