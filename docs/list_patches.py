@@ -23,7 +23,8 @@ The patches to accelerate and transformers are installed only where accelerate r
 `pytorch_lightning` and `lightning_fabric`, each when the program imports it.
 
 Each patch first checks that its target has the expected form, and raises `ImportError` if it does
-not. The forms were checked against {versions}."""
+not. For accelerate, transformers and safetensors, that error comes only when a program uses the
+feature that needs the patch. The forms were checked against {versions}."""
 
 TWINS = ("lightning_fabric", "pytorch_lightning")
 
