@@ -58,13 +58,13 @@ def _git(repository: Path, *arguments: str) -> str:
     env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
     identity = ["-c", "user.name=torch_xla_ext", "-c", "user.email=torch_xla_ext@example.invalid"]
     command = ["git", *identity, "-c", "init.defaultBranch=main", *arguments]
-    return subprocess.check_output(command, cwd=repository, env=env, text=True)
+    return subprocess.check_output(command, cwd=repository, env=env, encoding="utf-8")
 
 
 def _commit(repository: Path, files: dict[str, str], message: str) -> None:
     for name, text in files.items():
         (repository / name).parent.mkdir(parents=True, exist_ok=True)
-        (repository / name).write_text(text)
+        (repository / name).write_text(text, "utf-8")
     _git(repository, "add", *files)
     _git(repository, "commit", "--quiet", "--message", message)
 
@@ -74,7 +74,7 @@ def build(series: Series, output: Path) -> None:
     installed = _installed(series.package, requirement)
     patches = [edits.read_patch(path) for path in sorted((HERE / series.folder).glob("*.py"))]
     files = {
-        name: installed.locate_file(name.removeprefix(series.source_root)).read_text()
+        name: installed.locate_file(name.removeprefix(series.source_root)).read_text("utf-8")
         for name in {edit.file for _, changes in patches for edit in changes}
         if name.startswith(f"{series.source_root}{series.package}/")
     }
@@ -100,9 +100,10 @@ def build(series: Series, output: Path) -> None:
             stale.unlink()
         options = ["--zero-commit", "--no-signature", "--patience", f"-{len(patches)}"]
         print(_git(repository, "format-patch", *options, "-o", str(output)), end="")
-    description = (HERE / series.folder / "PR.md").read_text()
+    description = (HERE / series.folder / "PR.md").read_text("utf-8")
     (output / "PR.md").write_text(
-        f"{description}\nThe patches were made against {series.package} {installed.version}.\n"
+        f"{description}\nThe patches were made against {series.package} {installed.version}.\n",
+        "utf-8",
     )
     print(output / "PR.md")
 

@@ -27,7 +27,7 @@ class Edit:
 
 def read_patch(path: Path) -> tuple[str, list[Edit]]:
     """The commit message and the edits."""
-    head, *parts = _DIRECTIVE.split(path.read_text())
+    head, *parts = _DIRECTIVE.split(path.read_text("utf-8"))
     edits, file = [], ""
     for verb, target, code in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         if verb == "file":

@@ -1,5 +1,6 @@
 """The patch series in upstream/, applied to copies of the installed packages."""
 
+import collections
 import importlib.metadata
 import re
 import shutil
@@ -21,8 +22,10 @@ assert package.__file__.startswith(os.getcwd()), package.__file__
 sys.modules["torch_xla_ext.backend.lifecycle"] = None  # Creating an xlax group would now fail.
 
 def dump_programs():
-    os.environ["XLA_FLAGS"] = f"--xla_dump_hlo_as_text --xla_dump_to=hlo/{os.getpid()}"
+    path = f"hlo/{test.id().rpartition('.')[2]}-{os.getpid()}"
+    os.environ.update(XLA_SAVE_TENSORS_FILE=path, XLA_SAVE_TENSORS_FMT="hlo")
 
+os.mkdir("hlo")
 os.register_at_fork(after_in_child=dump_programs)
 for suite in unittest.defaultTestLoader.loadTestsFromModule(module):
     for test in suite:
@@ -32,26 +35,28 @@ for suite in unittest.defaultTestLoader.loadTestsFromModule(module):
         print("@@", test.id().rpartition(".")[2], verdict, file=sys.stderr, flush=True)
 """
 
-# Prints the TPU compiler's verdict on each HLO file, for a 2x2 v5e slice. It needs no TPU.
-COMPILE_FOR_TPU = """
-import pathlib, sys
-import libtpu, numpy
-from jaxlib import _jax, xla_client
+# Prints the test and the TPU compiler's verdict for each program with a collective that was saved.
+COMPILE_FOR_TPU = r"""
+import pathlib, re, sys
+from torch_xla_ext.cli.tpu.compiler import TpuCompiler
 
-xla_client.load_pjrt_plugin_dynamically("tpu", libtpu.get_library_path())
-xla_client.initialize_pjrt_plugin("tpu")
-chips = xla_client.make_tfrt_tpu_c_api_device_topology("v5e:2x2")._make_compile_only_devices()
-options = _jax.CompileOptions()
-options.num_replicas = len(chips)
-options.device_assignment = _jax.DeviceAssignment.create(numpy.array([[c.id] for c in chips]))
-for path in sys.argv[1:]:
-    module = _jax.hlo_module_from_text(pathlib.Path(path).read_text())
-    program = _jax.mlir.hlo_to_stablehlo(module.as_serialized_hlo_module_proto())
+compiler = TpuCompiler("v5e:2x2")
+from jaxlib import _jax
+
+tests = {}
+for path in map(pathlib.Path, sys.argv[1:]):
+    for module in re.findall(r"^(HloModule .*?)^Graph Hash", path.read_text(), re.S | re.M):
+        if "replica_groups=" in module:
+            name = f"{path.parts[-3]}/{path.name.partition('-')[0]}"
+            tests.setdefault(module, set()).add(name)
+for module, names in tests.items():
     try:
-        chips[0].client.compile(program, xla_client.DeviceList(tuple(chips)), options)
-        print("accepted")
-    except _jax.XlaRuntimeError as error:
-        print("refused:", *str(error).split())
+        compiler.judge(_jax.hlo_module_from_text(module).as_serialized_hlo_module_proto())
+        verdict = "accepted"
+    except RuntimeError as error:
+        verdict = " ".join(str(error).split())
+    for name in names:
+        print(name, verdict)
 """
 
 
@@ -107,37 +112,34 @@ def check_series(built, series, folder, ranks, faults):
         assert verdict == "passed", f"{name}:\n{output}"
 
 
-def programs(folder, pattern):
-    """One file for each distinct program that the ranks compiled and that matches `pattern`."""
-    texts = {path.read_text(): path for path in folder.glob("hlo/*/*before_optimizations.txt")}
-    return [path for text, path in texts.items() if re.search(pattern, text)]
+def tpu_verdicts(*paths):
+    """For each test, as in "after/test_broadcast", what the TPU compiler says of its programs."""
+    verdicts = collections.defaultdict(set)
+    for line in python("-c", COMPILE_FOR_TPU, *paths).stdout.splitlines():
+        name, _, verdict = line.partition(" ")
+        verdicts[name].add(verdict)
+    return verdicts
 
 
 def test_pytorch_xla_series(built, tmp_path):
     faults = {
         "test_broadcast_overwrites_nan": "Greatest absolute difference: nan",
-        "test_reduce_in_subgroup": "are not equal",
-        "test_gather_in_subgroup": "are not equal|IndexError",
+        "test_reduce_in_subgroup": "both pinned and unpinned",
+        "test_gather_in_subgroup": "are not equal|IndexError|must run the same program",
         "test_all_to_all_in_subgroup": "split_count",
-        "test_scatter_64_bit_and_0d": "Value out of range",
-        "test_scatter_in_subgroup": "are not equal|'shape' do not match",
+        "test_scatter_64_bit_and_0d": "Value out of range|must run the same program",
+        "test_scatter_in_subgroup": "are not equal|'shape' do not match|must run the same program",
         "test_barrier_waits": "left the barrier before",
         "test_object_collectives": "Expected XLA tensor",
     }
     check_series(built, "pytorch-xla", tmp_path, 4, faults)
 
-    stock = programs(tmp_path / "before", r"= [sf]64\S+ reduce-scatter\(")
-    patched = programs(tmp_path / "after", r" (all-reduce|all-gather|all-to-all|reduce-scatter)\(")
-    assert stock and programs(tmp_path / "after", r"s64.* all-to-all\(")
-    env = {
-        "TPU_SKIP_MDS_QUERY": 1,
-        "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-        "TPU_WORKER_HOSTNAMES": "localhost",
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": 1,
-    }
-    verdicts = python("-c", COMPILE_FOR_TPU, *stock, *patched, env=env).stdout.splitlines()
-    assert all("X64" in verdict for verdict in verdicts[: len(stock)]), verdicts
-    assert verdicts[len(stock) :] == ["accepted"] * len(patched)
+    saved = [*tmp_path.glob("before/hlo/test_scatter_64*"), *tmp_path.glob("after/hlo/*")]
+    verdicts = tpu_verdicts(*saved)
+    assert any("X64" in verdict for verdict in verdicts.pop("before/test_scatter_64_bit_and_0d"))
+    for verdict in verdicts.pop("after/test_all_to_all_in_subgroup"):  # PR.md names this limit.
+        assert verdict == "accepted" or verdict.startswith("a subgroup would wait for all chips")
+    assert len(verdicts) == 7 and set().union(*verdicts.values()) == {"accepted"}, verdicts
 
 
 def test_accelerate_series(built, tmp_path):
@@ -145,11 +147,14 @@ def test_accelerate_series(built, tmp_path):
         "test_gather_object": "NotImplementedError",
         "test_broadcast_object_list": "UnpicklingError",
         "test_broadcast": "are not equal",
-        "test_gather_for_metrics_drops_padding": r"gathered \d+ of 19 samples",
+        "test_gather_for_metrics_drops_padding": r"gathered \d+ of 35 samples",
         "test_second_pass_leaves_first_running": r"ended after \d+ of 60 steps",
         "test_accumulation_syncs_on_last_batch": "synced at steps",
     }
-    check_series(built, "accelerate", tmp_path, 2, faults)
+    check_series(built, "accelerate", tmp_path, 4, faults)
+    verdicts = tpu_verdicts(*tmp_path.glob("after/hlo/*"))
+    assert {"after/test_gather_object", "after/test_broadcast"} <= verdicts.keys()
+    assert set().union(*verdicts.values()) == {"accepted"}, verdicts
 
 
 @pytest.mark.parametrize(("series", "columns"), [("pytorch-xla", 80), ("accelerate", 119)])

@@ -4,6 +4,10 @@ torch.distributed passes the root as a rank within the group, but reduce
 and gather compared it with the global ordinal. reduce and both forms of
 all_to_all also ran across the whole world, whatever the group, and a
 gather of 0-d tensors expected a value from every rank of the world.
+
+On a TPU, the members of an all-gather must run the same program, and one
+program cannot hold both pinned and unpinned all-reduces. So gather first
+launches pending work, and reduce is unpinned like the other methods.
 """
 
 
@@ -17,7 +21,7 @@ def _replica_groups(self):
 rank = self.rank()
 
 # -- replace ProcessGroupXla.reduce:all_reduce
-result = xm.all_reduce(reduce_type, tensor, groups=self._mesh)
+result = xm.all_reduce(reduce_type, tensor, groups=self._mesh, pin_layout=False)
 
 # -- replace ProcessGroupXla.alltoall:all_to_all
 stacked_results = xm.all_to_all(
@@ -34,6 +38,8 @@ result = xm.all_to_all(
 
 # -- replace ProcessGroupXla.gather:global_ordinal
 rank = self.rank()
+# Only the root has made outputs, so keep pending work out of the program.
+torch_xla.sync()
 
 # -- replace ProcessGroupXla.gather:world_size
 for output, value in zip(output_tensors, gathered_tensor):
@@ -46,9 +52,11 @@ for output, value in zip(output_tensors, gathered_tensor):
 def _reduce():
   group, members = _subgroup()
   rank, root = dist.get_rank(), members[-1]
-  tensor = _xla([rank, 1])
+  tensor, pending = _xla([rank, 1]), _xla([1])
+  dist.all_reduce(pending, group=group)  # It shares a program with the reduce.
   dist.reduce(tensor, dst=root, group=group)
   _expect(tensor, [sum(members), len(members)] if rank == root else [rank, 1])
+  _expect(pending, [len(members)])
 
 
 def test_reduce_in_subgroup(self):

@@ -5,7 +5,7 @@ zeros. That cannot concatenate 0-d tensors, and the TPU compiler refuses
 a reduce-scatter of int64 or float64. It also took its root and its size
 from the world instead of the group.
 
-Stack the tensors, exchange them with all_to_all, and keep the root's row.
+Stack the tensors, add the stacks with all_reduce, and keep this rank's row.
 """
 
 # -- file torch_xla/distributed/xla_backend.py
@@ -25,17 +25,16 @@ for output, inputs in zip(output_tensor_list, input_tensors_list):
       f'scatter expects {self.size()} tensors of shape '
       f'{tuple(output.shape)}, but got shapes {shapes}'
     )
-  stacked = torch.stack(inputs)
+  stacked = torch.stack(inputs).detach()
   # The root's graph differs from the others', and so could its layouts.
-  # Between two syncs, all ranks run the same program.
+  # Between two syncs, all members run the same program.
   torch_xla.sync()
-  # The TPU compiler has a 64-bit all-to-all, but no 64-bit reduce-scatter.
-  rows = xm.all_to_all(
-    stacked, 0, 0, self.size(), self._replica_groups(), pin_layout=False
-  )
+  # A TPU has no 64-bit reduce-scatter, and its all-to-all waits for every
+  # chip, even those outside the group.
+  xm.all_reduce(xm.REDUCE_SUM, [stacked], groups=self._mesh, pin_layout=False)
   torch_xla.sync()
   with torch.no_grad():
-    output.copy_(rows[opts.rootRank])
+    output.copy_(stacked[self.rank()])
 
 # -- replace ProcessGroupXla.scatter:SUM
 
@@ -69,7 +68,10 @@ def test_scatter_64_bit_and_0d(self):
 
 @classmethod
 def _scatter_subgroup(cls):
-  cls._check_scatter(*_subgroup(), torch.float32, lambda r: [[r, 1], [2, r]])
+  group, members = _subgroup()
+  # Each half scatters another shape, and so runs another program.
+  rows = 1 + members[0]
+  cls._check_scatter(group, members, torch.float32, lambda r: [[r, 1]] * rows)
 
 
 def test_scatter_in_subgroup(self):
