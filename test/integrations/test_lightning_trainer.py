@@ -122,8 +122,9 @@ def test_manual_optimization_with_two_optimizers(rank, world):
     assert_same_weights(module.net, reference())
 
 
+@pytest.mark.parametrize("synced", [False, True])
 @on_two
-def test_batch_norm_statistics_follow_rank_0(rank, world):
+def test_batch_norm_statistics_follow_rank_0_or_cover_all_ranks(rank, world, synced):
     class Normed(Regressor):
         def __init__(self):
             super().__init__()
@@ -132,9 +133,10 @@ def test_batch_norm_statistics_follow_rank_0(rank, world):
         def validation_step(self, points):
             self.mean = self.net[0].running_mean.cpu()
 
-    new_trainer(max_epochs=1).fit(module := Normed(), loader(), DataLoader(POINTS[:2]))
+    trainer = new_trainer(max_epochs=1, sync_batchnorm=synced)
+    trainer.fit(module := Normed(), loader(), DataLoader(POINTS[:2]))
     expected = torch.nn.BatchNorm1d(4)
-    for points in shuffled(0)[::2].split(4):
+    for points in shuffled(0).split(8) if synced else shuffled(0)[::2].split(4):
         expected(points)
     torch.testing.assert_close(module.mean, expected.running_mean)
 
