@@ -71,6 +71,9 @@ check() (
     python -m pytest "$@"
   else
     xlax check
+    if [[ $name == kaggle ]]; then  # docs/tpu.md lists this limit of torch_xla 2.8.
+      value_tests+=(--deselect test/backend/test_spmd.py::test_a_checkpoint_loads_into_another_sharding)
+    fi
     python -m pytest -n 2 --dist loadfile "${value_tests[@]}"
     python -m pytest -m slow test/project/test_notebook.py
   fi

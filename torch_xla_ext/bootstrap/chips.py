@@ -1,13 +1,10 @@
 """Gives each of a launcher's processes its own chip.
 
 `xlax run` calls this as soon as torch_xla is imported, maybe by a module of ours that is still
-loading. So it imports none of ours that needs torch_xla.
+loading. So loading this one must not import torch_xla, or any module of ours that needs it.
 """
 
 import os
-
-import torch_xla.runtime as xr
-from torch_xla.experimental import plugins
 
 from torch_xla_ext.utils import settings
 
@@ -31,12 +28,18 @@ def local_place() -> tuple[int, int] | None:
 
 
 def check_count(processes: int) -> None:
+    import torch_xla.runtime as xr
+    from torch_xla.experimental import plugins
+
     if xr.device_type() == "TPU" and plugins.using_dynamic_plugins():
         require_count(processes, plugins.default().physical_chip_count())
 
 
 def assign() -> None:
     """Without this, the first use of a TPU opens all chips of the host. It opens nothing itself."""
+    import torch_xla.runtime as xr
+    from torch_xla.experimental import plugins
+
     if xr.device_type() not in ("TPU", "MULTICPU") or not plugins.using_dynamic_plugins():
         return
     rank, size = local_place() or (0, 1)
