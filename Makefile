@@ -22,7 +22,7 @@ test: $(VENV)/.dev $(VENV)/.for-tests
 test-quick: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "quick and not slow" $(ARGS)
 
-test-slow: $(VENV)/.dev $(VENV)/.for-tests
+test-slow: $(VENV)/.dev $(VENV)/.for-tests $(VENV)/.torchtitan
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 soak: $(VENV)/.dev
@@ -75,4 +75,11 @@ $(VENV)/.for-tests: | $(VENV)/.package
 	rm -rf $(VENV)/for-tests
 	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/accelerate accelerate==1.10.1
 	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/torchdata torchdata==0.11.0
+	touch $@
+
+# torchtitan for a slow test, with what it imports beyond the other test requirements.
+$(VENV)/.torchtitan: $(VENV)/.for-tests
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(VENV)/for-tests/torchtitan \
+		torchtitan==0.2.0 tyro==1.0.17 docstring-parser==0.18.0 typeguard==4.7.0 \
+		tensorboard==2.22.0 absl-py==2.5.1 protobuf==7.37.1
 	touch $@
