@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
 _RANKS = [sys.executable, "-m", "torch_xla_ext.cli.bench.ranks"]
 _MATMUL_ROUNDS = 100
-_LARGE_MODELS = {report.FSDP_MEMORY: 4, report.FSDP_STEP: 4, report.CHECKPOINTING: 1}
+_LARGE_MODELS = {report.FSDP_MEMORY: 4, report.FSDP_STEP: 2, report.CHECKPOINTING: 1}
 _ON_FOUR_RANKS = [
     f"all_gather_object, {size} array, 4 ranks" for size in ("256 KiB", "1 MiB", "4 MiB")
 ]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -20,13 +21,23 @@ _Run = Callable[[], None]
 _LAYERS, _ROUNDS = 8, 7
 
 
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        linear = functools.partial(nn.Linear, bias=False)
+        self.norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.qkv, self.out = linear(width, 3 * width), linear(width, width)
+        self.up, self.down = linear(width, 4 * width), linear(4 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (24, -1)).transpose(1, 2).chunk(3, 1)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.down(self.up(self.mlp_norm(x)).relu())
+
+
 def _transformer(width: int) -> nn.Sequential:
     torch.manual_seed(0)
-    layers = (
-        nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True)
-        for _ in range(_LAYERS)
-    )
-    return nn.Sequential(*layers)
+    return nn.Sequential(*(_Block(width) for _ in range(_LAYERS)))
 
 
 def _fsdp2(model: nn.Sequential) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
-FSDP_MEMORY, FSDP_STEP = "FSDP2 on 4 ranks: peak memory", "FSDP2 step on 4 ranks"
+FSDP_MEMORY, FSDP_STEP = "FSDP2 on 4 ranks: peak memory", "FSDP2 step"
 CHECKPOINTING = "activation checkpointing: peak memory"
 
 _COLOURS = {"xlax": "#0072b2", "xla": "#d55e00", "gloo": "#009e73", "mesh_reduce": "#cc79a7"}
