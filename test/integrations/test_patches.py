@@ -254,7 +254,7 @@ PROBES = {
     r"distributed\.tensor|_make_dtensor|aten\.(layer_norm|scaled_dot)": dtensors,
     r"_c10d_functional_autograd|_maybe_wrap_tensor|torch:Tensor$": differentiable_calls,
     r"_fully_shard|StateDictStager": sharded_training,
-    r"GradBucket|clip_grad_norm_|SyncBatchNorm|pipelining": training_tools,
+    r"GradBucket|clip_grad|SyncBatchNorm|pipelining": training_tools,
     r"SPMDSavePlanner|use_spmd": spmd_calls,
 }
 

@@ -213,6 +213,9 @@ def test_clipping_uses_the_norm_of_the_whole(rank, world, norm):
     for x in ours + twins:
         x.grad = x.detach() * 2
     close(*(torch.nn.utils.clip_grad_norm_(each, 0.5, norm) for each in (ours, twins)))
+    for each in (ours, twins):
+        total = torch.nn.utils.get_total_norm([x.grad for x in each], norm, foreach=True)
+        torch.nn.utils.clip_grads_with_norm_(each, 0.25, total, foreach=True)
     for x, twin in zip(ours, twins, strict=True):
         close(x.grad, twin.grad)
 

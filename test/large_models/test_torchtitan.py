@@ -53,6 +53,7 @@ def titan(folder, ranks, *flags):
         *("--training.seq-len=16", f"--training.steps={STEPS}", "--training.seed=0"),
         *("--training.mixed-precision-param=float32", "--optimizer.implementation=for-loop"),
         *("--lr-scheduler.warmup-steps=1", "--metrics.log-freq=1"),
+        *("--comm.init-timeout-seconds=1200", "--comm.train-timeout-seconds=1200"),
         *("--metrics.disable-color-printing", "--checkpoint.enable", *flags),
         env=env,
         cwd=folder,

@@ -35,6 +35,48 @@ def _clip(
     return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
+_FOREACH = "Takes `foreach=True` as a hint, where torch would raise. XLA fuses the loop by itself"
+
+
+def _listed(tensors: Any, foreach: bool | None) -> tuple[list[torch.Tensor], bool | None]:
+    tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+    return tensors, None if any(map(xla.holds, tensors)) else foreach
+
+
+@patch(
+    "torch.nn.utils.clip_grad:_get_total_norm",
+    When.FIRST_GROUP,
+    _FOREACH,
+    "tensors norm_type error_if_nonfinite foreach",
+)
+def _total_norm(
+    original: _Original,
+    tensors: Any,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Any:
+    tensors, foreach = _listed(tensors, foreach)
+    return original(tensors, norm_type, error_if_nonfinite, foreach)
+
+
+@patch(
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
+    When.FIRST_GROUP,
+    _FOREACH,
+    "parameters max_norm total_norm foreach",
+)
+def _scale(
+    original: _Original,
+    parameters: Any,
+    max_norm: float,
+    total_norm: torch.Tensor,
+    foreach: bool | None = None,
+) -> None:
+    parameters, foreach = _listed(parameters, foreach)
+    original(parameters, max_norm, total_norm, foreach)
+
+
 _WARM_UP = "torch.distributed.pipelining.stage:_PipelineStageBase._get_init_p2p_neighbors_ops"
 
 
