@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 
-from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.patches.registry import When, patch, wrap
 
@@ -57,7 +56,7 @@ def _track(layer: Any, mean: torch.Tensor, variance: torch.Tensor) -> None:
     how=wrap,
 )
 def _forward(original: Callable[..., Any], layer: Any, input: torch.Tensor) -> Any:
-    if not (layer.training and xla.holds(input)):
+    if not (layer.training and input.device.type == "xla"):
         return original(layer, input)
     if not isinstance(group := layer.process_group or dist.group.WORLD, ProcessGroupXlax):
         return original(layer, input)

@@ -40,7 +40,7 @@ _FOREACH = "Takes `foreach=True` as a hint, where torch would raise. XLA fuses t
 
 def _listed(tensors: Any, foreach: bool | None) -> tuple[list[torch.Tensor], bool | None]:
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-    return tensors, None if any(map(xla.holds, tensors)) else foreach
+    return tensors, None if any(each.device.type == "xla" for each in tensors) else foreach
 
 
 @patch(
