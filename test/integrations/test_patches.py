@@ -182,6 +182,8 @@ def sharded_training(rank):
     model(torch.full((2, 3), rank + 1.0)).sum().backward()
     torch.nn.utils.clip_grad.clip_grad_norm_(model.parameters(), 0.5)
     dcp.async_save(model.state_dict(), checkpoint_id=shared_dir() / "saved").result()
+    writer = dcp.FileSystemWriter(shared_dir() / "saved")
+    dcp.async_save(model.state_dict(), storage_writer=writer).result()
     dcp.load(state := model.state_dict(), checkpoint_id=shared_dir() / "saved")
     return [x.to_local().tolist() for x in (*state.values(), model[0].weight.grad)]
 
@@ -253,7 +255,7 @@ PROBES = {
     r"zero_redundancy_optimizer": zero_state,
     r"distributed\.tensor|_make_dtensor|aten\.(layer_norm|scaled_dot)": dtensors,
     r"_c10d_functional_autograd|_maybe_wrap_tensor|torch:Tensor$": differentiable_calls,
-    r"_fully_shard|StateDictStager": sharded_training,
+    r"_fully_shard|StateDictStager|_create_cpu_state_dict": sharded_training,
     r"GradBucket|clip_grad|SyncBatchNorm|pipelining": training_tools,
     r"SPMDSavePlanner|use_spmd": spmd_calls,
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.patches.registry import When, patch
@@ -33,3 +34,19 @@ def _stage(
             memo[id(x)] = x.detach().cpu()
         stager._keep_alive(x, memo)
     return memo[id(x)]
+
+
+@patch(
+    "torch.distributed._state_dict_utils:_create_cpu_state_dict",
+    When.FIRST_GROUP,
+    "Makes real CPU buffers for `async_save`. One that is made like an XLA tensor has no storage",
+    "state_dict",
+    on_import=True,
+)
+def _make_buffers(original: _Original, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_cpu(x: torch.Tensor) -> torch.Tensor:
+        if isinstance(x, DTensor) or not xla.holds(x):
+            return x
+        return torch.empty(x.shape, dtype=x.dtype, device="cpu")
+
+    return original(pytree.tree_map_only(torch.Tensor, on_cpu, state_dict), *args, **kwargs)
