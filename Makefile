@@ -1,4 +1,4 @@
-# Every target sets up what it needs in $(VENV). PYTHON must be 3.11 or 3.12.
+# Every target sets up what it needs in $(VENV). PYTHON must be 3.11 to 3.13.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -11,19 +11,29 @@ export PJRT_DEVICE ?= MULTICPU
 LIBPYTHON := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
 export LD_LIBRARY_PATH := $(LIBPYTHON)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test test-quick test-slow lint format soak bench profile tpu-costs upstream docs
+.PHONY: demo test test-quick test-slow test-tpu-compiler test-versions
+.PHONY: lint format soak bench profile tpu-costs upstream docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/evaluate.py $(FILE)
 
+# Not every package index serves libtpu. Without it, the tests that need it are reported as skipped.
 test: $(VENV)/.dev $(VENV)/.for-tests
+	-$(MAKE) $(VENV)/.libtpu
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-quick: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "quick and not slow" $(ARGS)
 
 test-slow: $(VENV)/.dev $(VENV)/.for-tests $(VENV)/.torchtitan
+	-$(MAKE) $(VENV)/.libtpu
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-tpu-compiler: $(VENV)/.dev $(VENV)/.libtpu
+	$(BIN)/python -m pytest -m tpu_compiler $(ARGS)
+
+test-versions:
+	test/versions.sh $(ARGS)
 
 soak: $(VENV)/.dev
 	PYTHONPATH=test $(BIN)/python benchmarks/soak.py $(ARGS)
@@ -35,7 +45,7 @@ bench: $(VENV)/.dev
 profile: $(VENV)/.dev
 	$(BIN)/python benchmarks/call_profile.py
 
-tpu-costs: $(VENV)/.dev
+tpu-costs: $(VENV)/.dev $(VENV)/.libtpu
 	$(BIN)/python benchmarks/tpu_costs.py
 
 upstream: $(VENV)/.dev
@@ -70,11 +80,17 @@ $(VENV)/.dev: $(VENV)/.examples requirements-dev.txt
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
 
-# Kept off the import path: the oldest supported accelerate, and an optional partner of accelerate.
+$(VENV)/.libtpu: | $(VENV)/.package
+	$(BIN)/python -m pip install -q libtpu==0.0.21
+	touch $@
+
+# Kept off the import path: the oldest supported releases, and an optional partner of accelerate.
 $(VENV)/.for-tests: | $(VENV)/.package
 	rm -rf $(VENV)/for-tests
 	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/accelerate accelerate==1.10.1
 	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/torchdata torchdata==0.11.0
+	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/transformers \
+		transformers==4.57.6 huggingface-hub==0.36.0 tokenizers==0.22.1
 	touch $@
 
 # torchtitan for a slow test, with what it imports beyond the other test requirements.

@@ -18,10 +18,27 @@ import pytest  # noqa: E402
 import torch_xla  # noqa: E402
 
 import torch_xla_ext.backend.lifecycle  # noqa: E402, F401
+from torch_xla_ext.utils import versions  # noqa: E402
 
 pytest.register_assert_rewrite("harness")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+NO_COMPILER = "libtpu is not installed, so the TPU compiler checked nothing"
+
+
+def pytest_collection_modifyitems(items):
+    if not versions.installed("libtpu"):
+        for item in items:
+            if item.get_closest_marker("tpu_compiler"):
+                item.add_marker(pytest.mark.skip(NO_COMPILER))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("tpu_compiler" in report.keywords for report in skipped):
+        terminalreporter.write_sep("!", f"{count} tests did not run: {NO_COMPILER}", red=True)
 
 
 @pytest.fixture(autouse=True)

@@ -12,9 +12,10 @@ root=$PWD
 declare -A python=([kaggle]=3.12 [colab]=3.13)
 # Kaggle's jax is newer than MULTICPU can use, so 0.7.1 stands in for it.
 declare -A image=(
-  [kaggle]="torch==2.8.0 torch_xla==2.8.0 libtpu==0.0.17 jax==0.7.1 jaxlib==0.7.1"
-  [colab]="torch==2.9.0 torch_xla==2.9.0 libtpu==0.0.21.1 jax==0.7.2 jaxlib==0.7.2"
+  [kaggle]="torch==2.8.0 torch_xla==2.8.0 jax==0.7.1 jaxlib==0.7.1"
+  [colab]="torch==2.9.0 torch_xla==2.9.0 jax==0.7.2 jaxlib==0.7.2"
 )
+declare -A libtpu=([kaggle]=0.0.17 [colab]=0.0.21.1)
 value_tests=(
   test/backend/test_{collectives,objects,differential,random,schedule,spmd}.py
   test/data
@@ -47,6 +48,8 @@ check() (
   # shellcheck disable=SC2086
   "$bin/python" -m pip install -q ${image[$name]} -r examples/requirements.txt \
     "$(grep ^lightning== requirements-dev.txt)" expecttest hypothesis pytest pytest-xdist
+  "$bin/python" -m pip install -q "libtpu==${libtpu[$name]}" ||
+    echo "libtpu could not be installed, so this environment lacks that part of $name's image." >&2
   # The images have a torch without CUDA. With triton, torch 2.8 starts compiler processes on import.
   "$bin/python" -m pip uninstall -qy triton 2>/dev/null
 

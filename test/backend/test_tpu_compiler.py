@@ -32,6 +32,12 @@ from torch_xla_ext.hlo.lowering import Collectives
 
 Collectives._is_subgroup = property(lambda self: False, lambda self, value: None)
 """
+WITHOUT_LIBTPU = """
+from torch_xla_ext.utils import versions
+
+real = versions.installed
+versions.installed = lambda name: None if name == "libtpu" else real(name)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +55,7 @@ def checks(request):
         }
 
 
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize(
     ("topology", "chips"), [("v4:2x2x1", 4), ("v5e:2x2", 4), ("v6e:16x16", 256)]
 )
@@ -62,6 +69,7 @@ def test_every_lowering_compiles_for_every_dtype(checks, topology, chips):
     assert "compile: objects, all_gather of 4 KiB u8" in compiled
 
 
+@pytest.mark.tpu_compiler
 def test_a_plain_s64_reduce_scatter_is_refused(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(NAIVE)
     only = "--only", "reduce_scatter sum s"
@@ -71,6 +79,7 @@ def test_a_plain_s64_reduce_scatter_is_refused(tmp_path):
     assert "reduce-scatter" in cases["s64"]["detail"]
 
 
+@pytest.mark.tpu_compiler
 def test_an_all_to_all_in_a_subgroup_is_found_to_wait_for_all_chips(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(PLAIN_ALL_TO_ALL)
     only = "--only", "step, experts f32"
@@ -94,12 +103,14 @@ def mixed_job(rank, world):
     same(torch.compile(both, backend="openxla")(torch.ones(1).to("xla")), [8])
 
 
+@pytest.mark.tpu_compiler
 def test_the_programs_of_a_real_job_compile(tmp_path):
     record = {"XLA_SAVE_TENSORS_FILE": f"{tmp_path}/rank{{rank}}", "XLA_SAVE_TENSORS_FMT": "hlo"}
     run_ranks(mixed_job, 4, env=record)
     assert compile_recorded("v5e:2x2", tmp_path.glob("rank0*")) >= 6
 
 
+@pytest.mark.tpu_compiler
 def test_the_compiler_sees_pinned_layouts(tmp_path):
     def mix(rank, world):
         x = xm.all_reduce("sum", torch.ones(2).to("xla"), pin_layout=False)
@@ -111,6 +122,7 @@ def test_the_compiler_sees_pinned_layouts(tmp_path):
         compile_recorded("v5e:2x2", tmp_path.glob("rank0*"))
 
 
+@pytest.mark.tpu_compiler
 def test_no_lowering_costs_a_tpu_more_than_the_stock_backend():
     done = python(ROOT / "benchmarks/tpu_costs.py", "--json", "v5e:2x2")
     rows = json.loads(done.stdout)
@@ -120,10 +132,17 @@ def test_no_lowering_costs_a_tpu_more_than_the_stock_backend():
         assert ours["temporary"] <= stock["temporary"], label
 
 
+@pytest.mark.tpu_compiler
 def test_an_unknown_topology_is_explained():
     report = json.loads(python(*CHECK, "v99:2x2", code=2).stdout)
     assert "such as v4:2x2x1" in report["problem"]
     assert "'v99:2x2'" in report["problem"]
+
+
+def test_a_missing_libtpu_is_explained(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_LIBTPU)
+    report = json.loads(python(*CHECK, "v5e:2x2", env={"PYTHONPATH": tmp_path}, code=2).stdout)
+    assert "pip install libtpu" in report["problem"] and not report["ok"]
 
 
 @on_ranks(3)

@@ -248,9 +248,21 @@ def train_in_two_dimensions(rank, world, region):
         train_both(model, twin, adam, 1e-4, part=(rank // 2, 2), **options)
 
 
-@pytest.mark.parametrize("region", ["fused", pytest.param("default", marks=pytest.mark.slow)])
-def test_fsdp_with_tensor_parallel_trains_and_compiles_for_tpus(region, tmp_path):
-    record = {"XLA_SAVE_TENSORS_FILE": tmp_path / "graphs{rank}", "XLA_SAVE_TENSORS_FMT": "hlo"}
-    run_ranks(functools.partial(train_in_two_dimensions, region=region), 4, env=record)
+@pytest.fixture(scope="module", params=["fused", pytest.param("default", marks=pytest.mark.slow)])
+def graphs_in_two_dimensions(request, tmp_path_factory):
+    """Trains on 4 ranks, compares with one CPU process, and gives the files of rank 0's graphs."""
+    folder = tmp_path_factory.mktemp("graphs")
+    record = {"XLA_SAVE_TENSORS_FILE": folder / "graphs{rank}", "XLA_SAVE_TENSORS_FMT": "hlo"}
+    run_ranks(functools.partial(train_in_two_dimensions, region=request.param), 4, env=record)
+    return list(folder.glob("graphs0*"))
+
+
+def test_fsdp_with_tensor_parallel_trains_on_the_device(graphs_in_two_dimensions):
+    graphs = "".join(path.read_text() for path in graphs_in_two_dimensions)
+    assert " all-gather(" in graphs and " reduce-scatter(" in graphs
+
+
+@pytest.mark.tpu_compiler
+def test_fsdp_with_tensor_parallel_compiles_for_tpus(graphs_in_two_dimensions):
     for topology in ("v5e:2x2", "v6e:2x2"):
-        assert compile_recorded(topology, tmp_path.glob("graphs0*")) >= 2
+        assert compile_recorded(topology, graphs_in_two_dimensions) >= 2

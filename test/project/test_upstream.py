@@ -1,6 +1,7 @@
 """The patch series in upstream/, applied to copies of the installed packages."""
 
 import collections
+import functools
 import importlib.metadata
 import re
 import shutil
@@ -100,10 +101,23 @@ def run_tests(series, folder, ranks):
     return {name: (verdict, output) for output, name, verdict in found}
 
 
-def check_series(built, series, folder, ranks, faults):
+@pytest.fixture(scope="module")
+def tried(built, tmp_path_factory):
+    """Runs a series' tests once. Gives their folder, and their verdicts before and after it."""
+
+    @functools.cache
+    def run_series(series):
+        folder = tmp_path_factory.mktemp(series)
+        before = run_tests(series, checkout(built, series, folder / "before", fixed=False), 4)
+        after = run_tests(series, checkout(built, series, folder / "after", fixed=True), 4)
+        return folder, before, after
+
+    return run_series
+
+
+def check_series(tried, series, faults):
     """Each test fails before the series, with the message in `faults`, and passes after it."""
-    before = run_tests(series, checkout(built, series, folder / "before", fixed=False), ranks)
-    after = run_tests(series, checkout(built, series, folder / "after", fixed=True), ranks)
+    _, before, after = tried(series)
     assert before.keys() == after.keys() == faults.keys()
     for name, fault in faults.items():
         verdict, output = before[name]
@@ -121,7 +135,7 @@ def tpu_verdicts(*paths):
     return verdicts
 
 
-def test_pytorch_xla_series(built, tmp_path):
+def test_pytorch_xla_series(tried):
     faults = {
         "test_broadcast_overwrites_nan": "Greatest absolute difference: nan",
         "test_reduce_in_subgroup": "both pinned and unpinned",
@@ -132,9 +146,13 @@ def test_pytorch_xla_series(built, tmp_path):
         "test_barrier_waits": "left the barrier before",
         "test_object_collectives": "Expected XLA tensor",
     }
-    check_series(built, "pytorch-xla", tmp_path, 4, faults)
+    check_series(tried, "pytorch-xla", faults)
 
-    saved = [*tmp_path.glob("before/hlo/test_scatter_64*"), *tmp_path.glob("after/hlo/*")]
+
+@pytest.mark.tpu_compiler
+def test_pytorch_xla_series_compiles_for_a_tpu(tried):
+    folder, *_ = tried("pytorch-xla")
+    saved = [*folder.glob("before/hlo/test_scatter_64*"), *folder.glob("after/hlo/*")]
     verdicts = tpu_verdicts(*saved)
     assert any("X64" in verdict for verdict in verdicts.pop("before/test_scatter_64_bit_and_0d"))
     for verdict in verdicts.pop("after/test_all_to_all_in_subgroup"):  # PR.md names this limit.
@@ -142,7 +160,7 @@ def test_pytorch_xla_series(built, tmp_path):
     assert len(verdicts) == 7 and set().union(*verdicts.values()) == {"accepted"}, verdicts
 
 
-def test_accelerate_series(built, tmp_path):
+def test_accelerate_series(tried):
     faults = {
         "test_gather_object": "NotImplementedError",
         "test_broadcast_object_list": "UnpicklingError",
@@ -151,8 +169,13 @@ def test_accelerate_series(built, tmp_path):
         "test_second_pass_leaves_first_running": r"ended after \d+ of 60 steps",
         "test_accumulation_syncs_on_last_batch": "synced at steps",
     }
-    check_series(built, "accelerate", tmp_path, 4, faults)
-    verdicts = tpu_verdicts(*tmp_path.glob("after/hlo/*"))
+    check_series(tried, "accelerate", faults)
+
+
+@pytest.mark.tpu_compiler
+def test_accelerate_series_compiles_for_a_tpu(tried):
+    folder, *_ = tried("accelerate")
+    verdicts = tpu_verdicts(*folder.glob("after/hlo/*"))
     assert {"after/test_gather_object", "after/test_broadcast"} <= verdicts.keys()
     assert set().union(*verdicts.values()) == {"accepted"}, verdicts
 
