@@ -12,7 +12,7 @@ import jax  # noqa: F401  jaxlib's arrays need it, and the worker must not impor
 import numpy as np
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, utils, xla_client
 
 from torch_xla_ext.multicpu import _bridge, dtypes, layout
 from torch_xla_ext.multicpu.cluster import Cluster
@@ -123,18 +123,24 @@ _runtime: _Runtime | None = None
 def _quiet_under_spmd() -> Iterator[None]:
     """Keep jaxlib from warning in each SPMD compile that GSPMD, torch_xla's choice, is deprecated.
 
-    jaxlib reads the level once, at its first message, and then logs only errors in this process.
-    Any level but torch_xla's default is left alone.
+    jaxlib 0.7.1 reads the level once, at its first message, and then logs only errors in this
+    process. 0.7.2 has a setter. Any level but torch_xla's default is left alone.
     """
-    level = "TF_CPP_MIN_LOG_LEVEL"
-    if not xr.is_spmd() or os.environ.get(level) != "1":
+    variable = "TF_CPP_MIN_LOG_LEVEL"
+    if not xr.is_spmd() or os.environ.get(variable) != "1":
         yield
         return
-    os.environ[level] = "2"
+
+    def set_level(level: int) -> None:
+        os.environ[variable] = str(level)
+        if hasattr(utils, "absl_set_min_log_level"):
+            utils.absl_set_min_log_level(level)
+
+    set_level(2)
     try:
         yield
     finally:
-        os.environ[level] = "1"
+        set_level(1)
 
 
 @_quiet_under_spmd()

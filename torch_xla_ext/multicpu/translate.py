@@ -1,5 +1,6 @@
 """Turns torch_xla's HLO into the StableHLO that jaxlib compiles, restoring what that step loses."""
 
+import functools
 import re
 
 from jaxlib import _jax
@@ -16,13 +17,33 @@ _ELEMENT_TYPE, _DIMENSIONS, _TUPLE_SHAPES, _LAYOUT = 2, 3, 4, 5
 _COLLECTIVES = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
 
 
-def _with_scalar_indices(computation: bytes) -> bytes:
+class _Ids:
+    """Hands out unused instruction ids. They stay small, as jaxlib 0.7.2 sizes a table by them."""
+
+    _OWN_BITS = (1 << 32) - 1  # The others may name the computation.
+
+    def __init__(self, computations: list[bytes]) -> None:
+        self._computations, self._given = computations, 0
+
+    @functools.cached_property
+    def _highest(self) -> int:
+        return max(
+            pb.integer(instruction, _ID) & self._OWN_BITS
+            for computation in self._computations
+            for instruction in pb.submessages(computation, _INSTRUCTIONS)
+        )
+
+    def beside(self, instruction: bytes) -> int:
+        self._given += 1
+        return pb.integer(instruction, _ID) & ~self._OWN_BITS | self._highest + self._given
+
+
+def _with_scalar_indices(computation: bytes, ids: _Ids) -> bytes:
     """Reshape each dynamic slice's one-element index to a scalar, as StableHLO requires."""
     if b"dynamic-slice" not in computation and b"dynamic-update-slice" not in computation:
         return computation
     instructions = pb.submessages(computation, _INSTRUCTIONS)
     by_id = {pb.integer(instruction, _ID): instruction for instruction in instructions}
-    free_id = max(by_id) + (1 << 30)
     result = []
     for instruction in instructions:
         opcode = pb.submessage(instruction, _OPCODE)
@@ -32,7 +53,7 @@ def _with_scalar_indices(computation: bytes) -> bytes:
                 shape = pb.submessage(by_id[operands[position]], _SHAPE)
                 if pb.integers(shape, _DIMENSIONS) != [1]:
                     continue
-                free_id += 1
+                free_id = ids.beside(instruction)
                 scalar = pb.encode(
                     (_ELEMENT_TYPE, pb.integer(shape, _ELEMENT_TYPE)), (_LAYOUT, b"")
                 )
@@ -51,7 +72,7 @@ def _with_scalar_indices(computation: bytes) -> bytes:
     return pb.replace(computation, (_INSTRUCTIONS, result))
 
 
-def _with_single_operands(computation: bytes) -> bytes:
+def _with_single_operands(computation: bytes, ids: _Ids) -> bytes:
     """Make a tuple of reduce-scatters of one that has several operands, as StableHLO requires."""
     if b"reduce-scatter" not in computation:
         return computation
@@ -61,7 +82,7 @@ def _with_single_operands(computation: bytes) -> bytes:
         if shapes and pb.submessage(instruction, _OPCODE) == b"reduce-scatter":
             singles: list[int] = []
             for shape, operand in zip(shapes, pb.integers(instruction, _OPERANDS), strict=True):
-                singles.append(pb.integer(instruction, _ID) + ((len(singles) + 1) << 20))
+                singles.append(ids.beside(instruction))
                 name = f"reduce-scatter.{singles[-1]}"
                 fields = (_NAME, name), (_SHAPE, shape), (_ID, singles[-1]), (_OPERANDS, operand)
                 result.append(pb.replace(instruction, *fields))
@@ -79,10 +100,8 @@ def _positions(entries: list[bytes], number_field: int, index_field: int) -> lis
 
 
 def to_stablehlo(module: bytes) -> bytes:
-    computations = [
-        _with_scalar_indices(_with_single_operands(c))
-        for c in pb.submessages(module, _MODULE_COMPUTATIONS)
-    ]
+    ids = _Ids(given := pb.submessages(module, _MODULE_COMPUTATIONS))
+    computations = [_with_scalar_indices(_with_single_operands(c, ids), ids) for c in given]
     stablehlo = _jax.mlir.hlo_to_stablehlo(pb.replace(module, (_MODULE_COMPUTATIONS, computations)))
     donors = _positions(pb.submessages(pb.submessage(module, _MODULE_DONORS), 1), 1, 2)
     has_reduce_scatter = b"reduce-scatter" in module
