@@ -90,7 +90,7 @@ $(VENV)/.for-tests: | $(VENV)/.package
 	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/accelerate accelerate==1.10.1
 	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/torchdata torchdata==0.11.0
 	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/transformers \
-		transformers==4.57.6 huggingface-hub==0.36.0 tokenizers==0.22.1
+		transformers==4.57.6 huggingface-hub==0.36.0 tokenizers==0.22.1 datasets==4.1.1
 	touch $@
 
 # torchtitan for a slow test, with what it imports beyond the other test requirements.

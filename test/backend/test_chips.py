@@ -38,7 +38,8 @@ def tpu_vm(tmp_path):
         (folder / "device").write_text("0x005e")
     (tmp_path / "sitecustomize.py").write_text(FOUR_CHIPS)
     paths = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(paths), "PJRT_DEVICE": None}
+    library = tmp_path / "libtpu.so"  # No test here gets as far as loading it.
+    return {"PYTHONPATH": os.pathsep.join(paths), "PJRT_DEVICE": None, "TPU_LIBRARY_PATH": library}
 
 
 def test_the_commands_find_the_chips_and_refuse_another_count(tpu_vm):

@@ -275,6 +275,7 @@ def test_the_loader_refuses_batches_that_do_not_join(rank, world):
     same(ids * scale, torch.arange(8) * 3)
 
 
+@pytest.mark.slow
 def test_the_example():
     output = torchrun(2, ROOT / "examples/spmd.py", env=DEVICES).stdout
     assert "devices in each process: [4, 4]" in output

@@ -66,6 +66,7 @@ def test_every_kind_of_case_passes_on_the_default_device():
     assert lines[-1] == "7 ok"
 
 
+@pytest.mark.slow
 def test_torchrun_starts_the_ranks_of_the_last_cases():
     report = json.loads(python(*CHECK, "-n", 2, "--only", "torchrun", "--json").stdout)
     assert [case["status"] for case in report["cases"]] == ["ok", "ok"]
@@ -77,6 +78,7 @@ def test_a_lone_subgroup_makes_every_call():
     assert all(any(call in case["name"] for case in report["cases"]) for call in catalog.CALLS)
 
 
+@pytest.mark.slow
 def test_a_hang_and_a_crash_are_reported_and_the_rest_go_on():
     command = sys.executable, *CHECK, "-n", 2, "--only", "bfloat16", "--timeout", 10, "--json"
     with started(*command) as check:

@@ -122,7 +122,7 @@ def test_an_unmodified_fabric_script(tmp_path, name):
 
 
 def test_a_tpu_that_is_present_is_chosen(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch_xla._found_libtpu", True)
+    monkeypatch.setattr("torch_xla_ext._compat.xla.found_libtpu", True)
     monkeypatch.setattr("torch_xla._internal.tpu.num_available_chips", lambda: 4)
     path = script(tmp_path, "import os; print('device', os.environ['PJRT_DEVICE'])")
     code, output = forked("-n", 1, path, unset=["PJRT_DEVICE"])

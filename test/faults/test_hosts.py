@@ -178,7 +178,8 @@ def test_a_link_that_is_cut_after_the_agreement(hosts, interface):
 
             Device.start = cut_and_start
         with pytest.raises(CollectiveError, match="cut off") as caught:
-            dist.all_reduce(ones())
+            dist.all_reduce(total := ones())
+            total.cpu()
         assert caught.value.culprits == ([2, 3] if rank < 2 else [0, 1]), str(caught.value)
         same(x + 1, [5] * 4)  # The device is free again.
 

@@ -30,6 +30,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_accelerates_own_script(name, tmp_path):
     assert SCRIPTS[name] in own_script(Path(accelerate.__file__).parents[1], name, tmp_path)
@@ -49,6 +50,7 @@ def with_oldest(*arguments, folder=OLDEST):
     python("-m", "pytest", "-p", "no:cacheprovider", *arguments, cwd=ROOT, env=env, deadline=600)
 
 
+@pytest.mark.slow
 def test_the_oldest_release():
     with_oldest(
         "test/integrations/test_accelerate.py",

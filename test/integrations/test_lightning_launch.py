@@ -66,6 +66,7 @@ def launched(folder, launcher, imports, options=""):
     assert json.loads(done.stdout.splitlines()[-1]) == [-7.5, 2]
 
 
+@pytest.mark.slow
 def test_python_alone_starts_the_ranks_also_for_the_separate_package(tmp_path):
     launched(tmp_path, [sys.executable], f"{OURS}\nimport pytorch_lightning as pl")
 

@@ -174,6 +174,7 @@ def test_training_saving_and_resuming_equal_one_cpu_process(on_cpu):
         close(resumed, on_cpu["classifier"])
 
 
+@pytest.mark.slow
 def test_tied_weights_and_a_short_last_window(on_cpu):
     assert on_cpu["language_model"]["steps"] == 4
     for result in on_xla(language_model_training):

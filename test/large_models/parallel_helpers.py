@@ -121,8 +121,6 @@ class Block(nn.Module):
 
 
 def language_models(vocabulary=12):
-    # torch would reuse the gradient shape that it has cached for another vocabulary.
-    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     torch.manual_seed(0)
     twin = nn.Sequential(nn.Embedding(vocabulary, 8), Block(), nn.Linear(8, vocabulary))
     return copy.deepcopy(twin), twin

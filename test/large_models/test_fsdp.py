@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 from torch_xla_ext import fused
 
-from harness import compile_recorded, executions, on_shared_ranks, run_ranks
+from harness import compile_recorded, executions, on_ranks, on_shared_ranks, run_ranks
 from parallel_helpers import (
     adam,
     batch,
@@ -212,7 +212,7 @@ def test_cpu_offload_is_refused_by_name(rank, world):
 
 
 @pytest.mark.parametrize(("vocabulary", "region"), [(12, "default"), (11, "fused")])
-@on_shared_ranks(2)
+@on_ranks(2)  # Not shared: torch would reuse a gradient's shape that it cached for the other size.
 def test_tensor_parallel(rank, world, vocabulary, region):
     model, twin = language_models(vocabulary)
     with loss_parallel():

@@ -33,6 +33,7 @@ def test_the_report_shows_a_check_and_a_fine_tune_that_matches_the_cpu(tmp_path)
     assert ours == pytest.approx(cpu, abs=1e-3) and ours[-1] < ours[0] - 0.05
 
 
+@pytest.mark.slow
 def test_the_report_shows_what_went_wrong(tmp_path):
     report = run_cells(tmp_path, PJRT_DEVICE="MISSPELT")
     assert "xlax check: FAILED" in report and "'MISSPELT', which no plugin provides" in report

@@ -22,6 +22,7 @@ SOURCES = ["pyproject.toml", "setup.py", "CMakeLists.txt", "MANIFEST.in", "READM
 MAIN_JOB = """
 import json, sys
 import torch, torch.distributed as dist, torch_xla
+import torch_xla_ext.cli.tpu._libtpu
 
 def main(index):
     dist.init_process_group("xlax")

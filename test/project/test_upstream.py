@@ -135,6 +135,7 @@ def tpu_verdicts(*paths):
     return verdicts
 
 
+@pytest.mark.slow
 def test_pytorch_xla_series(tried):
     faults = {
         "test_broadcast_overwrites_nan": "Greatest absolute difference: nan",
@@ -149,6 +150,7 @@ def test_pytorch_xla_series(tried):
     check_series(tried, "pytorch-xla", faults)
 
 
+@pytest.mark.slow
 @pytest.mark.tpu_compiler
 def test_pytorch_xla_series_compiles_for_a_tpu(tried):
     folder, *_ = tried("pytorch-xla")
@@ -160,6 +162,7 @@ def test_pytorch_xla_series_compiles_for_a_tpu(tried):
     assert len(verdicts) == 7 and set().union(*verdicts.values()) == {"accepted"}, verdicts
 
 
+@pytest.mark.slow
 def test_accelerate_series(tried):
     faults = {
         "test_gather_object": "NotImplementedError",
@@ -172,6 +175,7 @@ def test_accelerate_series(tried):
     check_series(tried, "accelerate", faults)
 
 
+@pytest.mark.slow
 @pytest.mark.tpu_compiler
 def test_accelerate_series_compiles_for_a_tpu(tried):
     folder, *_ = tried("accelerate")
