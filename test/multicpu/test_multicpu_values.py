@@ -97,6 +97,13 @@ def test_randperm_and_rand_equal_the_stock_device():
     torch.testing.assert_close([permutation, uniform], on_stock_cpu(random_draws), rtol=0, atol=0)
 
 
+WITHOUT_REFERENCE = {
+    "hash_tensor": "torch cannot unpickle its uint64 result",
+    "nn.functional.nll_loss": "a sample crashes torch_xla on the stock device",
+    "roll": "so does an empty tensor here",
+}
+
+
 def _opinfo_results(operators):
     """For each sample its outputs, or the error if the device refuses it."""
     from torch.utils._pytree import tree_leaves, tree_map_only
@@ -118,7 +125,8 @@ def _opinfo_results(operators):
                         (sample.input, sample.args, sample.kwargs),
                     )
                     outputs = tree_leaves(op(first, *args, **kwargs))
-                    results[name] = [to_cpu(t) for t in outputs if isinstance(t, torch.Tensor)]
+                    # A factory's sample asks for the CPU, and that result cannot be pickled.
+                    results[name] = [to_cpu(t) for t in outputs if getattr(t, "is_xla", False)]
                 except Exception as error:
                     results[name] = str(error)[:300]
     return results
@@ -131,6 +139,7 @@ def test_opinfo_samples_equal_the_stock_device(part):
 
     # The results of the `empty` family are undefined.
     operators = [op for op in op_db if "empty" not in op.name][part::32]
+    operators = [op for op in operators if op.name not in WITHOUT_REFERENCE]
     expected, actual = (
         run_ranks(
             lambda *_: _opinfo_results(operators),
