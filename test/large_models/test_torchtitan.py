@@ -16,12 +16,23 @@ pytestmark = pytest.mark.slow
 
 FOR_TESTS = Path(sys.prefix, "for-tests")
 STEPS = 4
+# docs/large-models.md gives this for a single rank, where no collective launches the work.
+WITH_SYNC = """
+import runpy
+
+import torch_xla
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+register_optimizer_step_post_hook(lambda *_: torch_xla.sync())
+runpy.run_module("torchtitan.train", run_name="__main__")
+"""
 
 
 def write_inputs(folder):
-    """A tokenizer, and documents of which each fills one sample, all with the same words.
+    """A tokenizer, and for each rank count a folder of documents, of which each fills one sample.
 
-    torchtitan deals documents out to the ranks. So every rank count sees the same batches.
+    torchtitan gives each data-parallel rank one run of the file. So the documents are ordered such
+    that both rank counts see the same four in each step.
     """
     words = ["<s>", "</s>", *(f"w{i}" for i in range(50))]
     model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "w0")
@@ -32,9 +43,11 @@ def write_inputs(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     draw = random.Random(0)
     texts = [" ".join(draw.choices(words[2:], k=15)) for _ in range(4 * STEPS)]
-    (folder / "data").mkdir()
     lines = [json.dumps({"text": text}) for text in texts]
-    (folder / "data" / "train.json").write_text("\n".join(lines))
+    halves = [line for half in (0, 1) for i, line in enumerate(lines) if i % 4 // 2 == half]
+    for ranks, ordered in [(1, lines), (4, halves)]:
+        (folder / f"data{ranks}").mkdir()
+        (folder / f"data{ranks}/train.json").write_text("\n".join(ordered))
 
 
 def titan(folder, ranks, *flags):
@@ -45,11 +58,13 @@ def titan(folder, ranks, *flags):
         "HF_HOME": folder / "cache",
         "HF_HUB_OFFLINE": 1,
     }
+    (wrapper := folder / "with_sync.py").write_text(WITH_SYNC)
+    program = [wrapper] if ranks == 1 else ["-m", "torchtitan.train"]
     done = python(
         *("-m", "torch_xla_ext.cli", "run", "--nproc-per-node", ranks),
-        *("--master-port", free_port(), "-m", "torchtitan.train"),
+        *("--master-port", free_port(), *program),
         *("--model.name=llama3", "--model.flavor=debugmodel", f"--model.hf-assets-path={folder}"),
-        *("--training.dataset=c4_test", f"--training.dataset-path={folder / 'data'}"),
+        *("--training.dataset=c4_test", f"--training.dataset-path={folder}/data{ranks}"),
         *("--training.seq-len=16", f"--training.steps={STEPS}", "--training.seed=0"),
         *("--training.mixed-precision-param=float32", "--optimizer.implementation=for-loop"),
         *("--lr-scheduler.warmup-steps=1", "--metrics.log-freq=1"),
