@@ -18,7 +18,7 @@ operator_names = torch._C._dispatch_get_all_op_names
 DispatchKey = torch._C.DispatchKey
 without_dispatch_modes = _python_dispatch._disable_current_modes
 set_excluded = torch._C._SetExcludeDispatchKeyGuard
-storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # Views share it.
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # Views share it.  # type: ignore[attr-defined]
 # Makes a tensor's value that of its storage, which its views take at their next use.
 commit_to_views = torch._functionalize_commit_update
 # Those of `saved_tensors_hooks`, without its context.

@@ -1,7 +1,6 @@
 """Keeps the ranks' graphs the same in `fused()`, though each rank works on its own shard."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ def own_part(tensor: torch.Tensor, dim: int, index: int, count: int) -> torch.Te
     """A copy of one of `count` equal parts."""
     dim %= tensor.dim()
     length = tensor.shape[dim] // count
-    if not (scheduler.traces_alike() and math.prod(tensor.shape)):
+    if not (scheduler.traces_alike() and tensor.numel()):
         return tensor.narrow(dim, index * length, length).clone()
     parts = tensor.unflatten(dim, (count, length))
     return parts.index_select(dim, operand(index).view(1)).squeeze(dim).clone()

@@ -107,13 +107,13 @@ def _attention(
         lengths = {x.shape[dim] for x in (query, key, value) if -dim <= x.dim()} - {1}
         if len(lengths) > 1 and any(length % count for length in lengths):
             dims = [None if each == dim else each for each in dims]
-    shards = [_shard(each, mesh, dims) for each in (query, key, value, mask)]
+    q, k, v, bias = (_shard(each, mesh, dims) for each in (query, key, value, mask))
     batch = [*query.shape[:-2]]
     if not kwargs.get("enable_gqa"):
         batch = [*torch.broadcast_shapes(batch, key.shape[:-2], value.shape[:-2])]
     shape = (*batch, query.shape[-2], value.shape[-1])
     with _drawing_for(mesh, dims, shape) if dropout_p else contextlib.nullcontext():
-        local = F.scaled_dot_product_attention(*shards, dropout_p, *args, **kwargs)
+        local = F.scaled_dot_product_attention(q, k, v, bias, dropout_p, *args, **kwargs)
     return _joined(local, mesh, dims, shape)
 
 
