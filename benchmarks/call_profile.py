@@ -1,20 +1,27 @@
-"""Print where the time of a 4 MiB scatter and gather goes, on rank 0 of 2 on MULTICPU."""
+"""Print where the time of a small call goes, and its floor, on rank 0 of 2 on MULTICPU.
+
+The floor is what any checked call on the device must do: one round trip between the ranks, and one
+launch of a compiled program. It validates, pickles and guards nothing.
+"""
 
 import os
 import statistics
 import time
+from unittest import mock
 
 os.environ.update(PJRT_DEVICE="MULTICPU", CPU_NUM_DEVICES="2", TPU_SKIP_MDS_QUERY="1")
 
+import numpy as np
 import torch.distributed as dist
 import torch_xla
 
 from torch_xla_ext import Options
-from torch_xla_ext.cli.bench import workloads
-from torch_xla_ext.guard.guard import Guard
+from torch_xla_ext.cli.bench import targets, workloads
+from torch_xla_ext.guard.links import Links
 from torch_xla_ext.multicpu.worker import Worker
+from torch_xla_ext.schedule import programs
 
-ROUNDS, CALLS = 60, 20
+ROUNDS = 30
 
 
 def spans_of(owner, name):
@@ -31,41 +38,73 @@ def spans_of(owner, name):
     return spans
 
 
+def floor_of(run, finish):
+    """Replays the one launch that `run` makes. `finish` waits for its outputs."""
+    with mock.patch.object(programs, "run", wraps=programs.run) as launches:
+        run()
+    [launch] = launches.call_args_list
+    links = dist.group.WORLD.engine.guard.links
+
+    def replay():
+        links.combine(b"ballot", max, lambda ready: ready(60))
+        finish(programs.run(*launch.args))
+
+    return replay
+
+
+def cases():
+    """Each one's name, its calls in a round, and its variants. The last of those is the peer."""
+    unchecked = dist.new_group(pg_options=Options(checks=False))
+    gloo, stock = dist.new_group(backend="gloo"), dist.new_group(backend="xla")
+
+    def reducing(backend, group=None):
+        return workloads.tensors("all_reduce", 8, backend, group).run
+
+    floor = floor_of(ours := reducing("xlax"), lambda _: workloads.settle())
+    yield "all_reduce, 8 B", 40, {"xlax": ours, "floor": floor, "`xm`": reducing("xm")}
+
+    for name, item in [("short strings", ["x" * 200] * 4), ("256 KiB", np.ones(1 << 18, np.uint8))]:
+        ours, theirs = (
+            workloads.objects(lambda _, item=item: item, *way).run
+            for way in [("xlax", None), ("gloo", gloo)]
+        )
+        floor = floor_of(ours, lambda outputs: outputs[0].cpu())
+        yield f"all_gather_object, {name}", 20, {"xlax": ours, "floor": floor, "Gloo": theirs}
+
+    groups = {"xlax": None, "`checks=False`": unchecked, "stock": stock}
+    yield "DDP step", 3, {name: targets.training_step(group) for name, group in groups.items()}
+
+
 def main(rank):
     dist.init_process_group("xlax")
-    groups = {
-        "xlax": None,
-        "xlax, `checks=False`": dist.new_group(pg_options=Options(checks=False)),
-        "stock": dist.new_group(backend="xla"),
-    }
-    agreements, programs = spans_of(Guard, "agree"), spans_of(Worker, "_execute")
+    round_trips, executions = spans_of(Links, "combine"), spans_of(Worker, "_execute")
 
     def stages(run):
-        agreements.clear()
-        programs.clear()
+        round_trips.clear()
+        executions.clear()
         start = time.perf_counter()
         run()
-        end, began, ended = time.perf_counter(), programs[0][0], programs[-1][1]
-        agreeing = sum(b - a for a, b in agreements)
-        return began - start - agreeing, agreeing, ended - began, end - ended, end - start
+        total = time.perf_counter() - start
+        agreeing, device = (sum(b - a for a, b in spans) for spans in (round_trips, executions))
+        return agreeing, device, total - agreeing - device, total
 
     lines = [
-        "| Call | Backend | Launching | Agreeing | Device | Finishing | Total | Ratio |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
+        "| Work | Variant | Round trips | Device | The rest | Total | Ratio |",
+        "|---|---|--:|--:|--:|--:|--:|",
     ]
-    for call in ("scatter", "gather"):
-        runs = {name: workloads.tensors(call, 4 << 20, name, g).run for name, g in groups.items()}
+    for work, calls, runs in cases():
         samples = {name: [] for name in runs}
         for _ in range(ROUNDS):
             for name, run in runs.items():
                 run()
-                samples[name] += [stages(run) for _ in range(CALLS)]
+                samples[name] += [stages(run) for _ in range(calls)]
         rows = {
             name: list(map(statistics.median, zip(*s, strict=True))) for name, s in samples.items()
         }
+        *_, peer = rows.values()
         for name, row in rows.items():
-            cells = [*(seconds * 1e3 for seconds in row), row[-1] / rows["stock"][-1]]
-            lines.append(f"| {call} | {name} | {' | '.join(f'{x:.2f}' for x in cells)} |")
+            cells = [*(seconds * 1e3 for seconds in row), row[-1] / peer[-1]]
+            lines.append(f"| {work} | {name} | {' | '.join(f'{x:.2f}' for x in cells)} |")
     if rank == 0:
         print("\n".join(lines))
     dist.destroy_process_group()

@@ -36,7 +36,7 @@ class _Race(NamedTuple):
     also: str | None = None  # What else of one call must not exceed the peer's.
 
 
-def _training_step(group: Any, region: Callable[[], Any] = contextlib.nullcontext) -> _Run:
+def training_step(group: Any, region: Callable[[], Any] = contextlib.nullcontext) -> _Run:
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
     net = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).to("xla")
@@ -131,7 +131,7 @@ def _races(groups: dict[str, Any]) -> Iterator[_Race]:
         return workloads.tensors(call, size, backend, groups.get(backend)).run
 
     def training(region: Callable[[], Any], backend: str) -> _Run:
-        return _training_step(groups[backend], region if backend == "xlax" else _NO_REGION)
+        return training_step(groups[backend], region if backend == "xlax" else _NO_REGION)
 
     part, ranks = functools.partial, dist.get_world_size()
     for size in (256 << 10, 1 << 20, 4 << 20):
