@@ -1,10 +1,12 @@
 """How MULTICPU runs programs: the queue, memory, failures and exits."""
 
+import contextlib
 import ctypes
 import gc
 import json
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -12,6 +14,9 @@ import pytest
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
+
+from torch_xla_ext.multicpu.cluster import _tcp_sockets
+from torch_xla_ext.multicpu.runtime import abort_collectives
 
 from harness import (
     free_port,
@@ -114,6 +119,42 @@ def test_a_dead_peer_raises_on_every_survivor(rank, world):
     with pytest.raises(RuntimeError, match="MULTICPU execution failed"):
         xm.all_reduce("sum", x).cpu()
     same(x + 1, [2.0] * 4)
+
+
+def await_a_transfer():
+    """Return while a large message is on its way to this process."""
+    while True:
+        for sock in _tcp_sockets():
+            with contextlib.suppress(OSError):
+                if len(sock.recv(1 << 14, socket.MSG_PEEK | socket.MSG_DONTWAIT)) == 1 << 14:
+                    return
+
+
+@pytest.mark.parametrize("fate", ["killed", "gives up"])
+@replicas(2, victims=[1])
+def test_a_peer_lost_in_mid_transfer_raises_and_leaves_the_device_usable(rank, world, fate):
+    x = torch.ones(1 << 25, device="xla")
+    xm.collective_permute(x, [[0, 1], [1, 0]]).cpu()
+    swapped = xm.collective_permute(x, [[0, 1], [1, 0]])
+    torch_xla.sync()
+    if rank == 1:
+        await_a_transfer()
+        if fate == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return abort_collectives("the test gives up")
+    with pytest.raises(RuntimeError, match="MULTICPU execution failed"):
+        swapped.cpu()
+    same(torch.ones(2, device="xla") + 1, [2.0] * 2)
+
+
+@replicas(2, victims=[1])
+def test_a_peer_may_leave_after_its_part_of_a_long_program(rank, world):
+    x = xm.all_reduce("sum", torch.eye(1024, device="xla")) / 2
+    for _ in range(200 if rank == 0 else 0):
+        x = x @ x
+    same(x, torch.eye(1024))
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 # The ranks fork after the imports, and leave through the interpreter's ordinary exit.

@@ -47,7 +47,7 @@ class Cluster:
 
     Rank 0 hosts jaxlib's key-value service, through which Gloo connects each group of devices on
     first use. Its client never calls `connect()`: a connected one aborts the process when a peer
-    dies. Any thread may call `sever`; after start-up the other methods belong to the worker.
+    dies. Any thread may call `sever` and `has_left`; after start-up the rest belongs to the worker.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -142,7 +142,8 @@ class Cluster:
             cards.update([json.loads(text)])
         return [cards[process] for process in range(self._size)]
 
-    def _has_left(self, peer: int, wait: float = 0) -> bool:
+    def has_left(self, peer: int, wait: float = 0) -> bool:
+        """Whether that process has ended, or has severed its connections."""
         try:
             if peer not in self._watched:
                 connection = socket.create_connection(self._presences[peer], timeout=1)
@@ -165,7 +166,7 @@ class Cluster:
             while self._poll(f"multicpu/meet/{name}/{peer}") is None:
                 if self.severed:
                     raise ConnectionError(self.severed)
-                if self._has_left(peer):
+                if self.has_left(peer):
                     rank = self.ranks[peer]
                     raise ConnectionError(f"process {rank} left before it joined the collective")
         self._met.add(name)
@@ -177,6 +178,7 @@ class Cluster:
         process that fails severs in turn, so the failure reaches all of them.
         """
         self.severed = self.severed or reason
+        self._presence.close()
         for sock in _tcp_sockets():
             with contextlib.suppress(OSError):  # Not connected.
                 if {sock.getsockname()[:2], sock.getpeername()[:2]} & self._gloo_listeners:
@@ -190,5 +192,5 @@ class Cluster:
         self.sever("process 0 is exiting")
         deadline = time.monotonic() + linger
         for peer in set(range(self._size)) - {self.process}:
-            while time.monotonic() < deadline and not self._has_left(peer, wait=0.1):
+            while time.monotonic() < deadline and not self.has_left(peer, wait=0.1):
                 pass

@@ -17,6 +17,7 @@ from jaxlib import _jax, utils, xla_client
 from torch_xla_ext.multicpu import _bridge, dtypes, layout
 from torch_xla_ext.multicpu.cluster import Cluster
 from torch_xla_ext.multicpu.program import Program
+from torch_xla_ext.multicpu.standby import stand_by
 from torch_xla_ext.multicpu.strict import Referee
 from torch_xla_ext.multicpu.worker import Worker
 
@@ -65,7 +66,13 @@ class _Runtime:
             self._connect_all_devices(self.cluster, place.processes)
         referee = Referee(self.cluster) if self.cluster and place.strict else None
         self.worker = Worker(self.client, self.cluster, referee)
-        self.worker.start()
+        # Daemons, or the interpreter would wait for them before running the hook that stops them.
+        threading.Thread(target=self.worker.serve, name="multicpu-worker", daemon=True).start()
+        if self.cluster:
+            args = self.worker, self.cluster
+            threading.Thread(
+                target=stand_by, args=args, name="multicpu-standby", daemon=True
+            ).start()
         # Started now, since Python 3.12 starts no thread at exit.
         self._exiting = threading.Event()
         self._closer = threading.Thread(target=self._close, name="multicpu-closer", daemon=True)
@@ -106,11 +113,11 @@ class _Runtime:
         crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         self._exiting.set()
         try:
-            self.worker.join(_GRACE_SECONDS if crashed else None)
+            self.worker.ended.wait(_GRACE_SECONDS if crashed else None)
         finally:
-            if self.worker.is_alive():
+            if not self.worker.ended.is_set():
                 abort_collectives("the process is exiting")
-                self.worker.join()
+                self.worker.ended.wait()
             self._closer.join()
         if self.cluster:
             self.cluster.leave(0 if crashed or self.cluster.severed else _LINGER_SECONDS)

@@ -11,37 +11,56 @@ from torch_xla_ext.multicpu.program import Program
 from torch_xla_ext.multicpu.strict import Referee, RuleError
 
 
-class Worker(threading.Thread):
+class Launch:
+    """A job that the worker has taken up."""
+
+    def __init__(self, job: _bridge.Job, program: Program) -> None:
+        self.job, self.program = job, program
+        self._finished = threading.Lock()
+
+    def finish(self, failure: str | None) -> bool:
+        """False if another thread has finished it already."""
+        if first := self._finished.acquire(blocking=False):
+            self.job.finish(failure)
+        return first
+
+
+class Worker:
     """Owns every jaxlib array. Other threads only add to `programs`."""
 
     def __init__(self, client: Any, cluster: Cluster | None, referee: Referee | None) -> None:
-        # A daemon, or the interpreter would wait for it before running the hook that stops it.
-        super().__init__(name="multicpu-worker", daemon=True)
         self.programs: dict[int, Program] = {}
+        self.executing: Launch | None = None  # Set while jaxlib runs a program with collectives.
+        self.ended = threading.Event()
         self._client = client
         self._devices = client.local_devices()
         self._cluster, self._referee = cluster, referee
         self._arrays: dict[int, Any] = {}
 
-    def run(self) -> None:
+    def serve(self) -> None:
+        """Run the queue until it closes, or until another thread has taken over."""
+        self.executing = None
         while errands := _bridge.next_errands():
             for buffer in errands.released_buffers:
                 self._arrays.pop(buffer, None)
             for program in errands.released_programs:
                 del self.programs[program]
             if job := errands.job:
-                job.finish(self._attempt(job))
+                launch = Launch(job, self.programs[job.program])
+                if not launch.finish(self._attempt(launch)):
+                    return
+                del launch
             del errands, job
+        self.ended.set()
 
-    def _attempt(self, job: _bridge.Job) -> str | None:
-        program = self.programs[job.program]
-        cluster = self._cluster if program.cliques else None
-        failure = job.refusal
+    def _attempt(self, launch: Launch) -> str | None:
+        cluster = self._cluster if launch.program.cliques else None
+        failure = launch.job.refusal
         if failure is None and cluster and cluster.severed:
             failure = cluster.severed
         if failure is None:
             try:
-                self._launch(program, job)
+                self._launch(launch)
                 return None
             except RuleError as error:
                 failure = str(error)
@@ -51,7 +70,8 @@ class Worker(threading.Thread):
             cluster.sever(failure)
         return failure
 
-    def _launch(self, program: Program, job: _bridge.Job) -> None:
+    def _launch(self, launch: Launch) -> None:
+        program, job = launch.program, launch.job
         referee, conduct = self._referee, program.conduct
         if referee and conduct:
             referee.announce(conduct)
@@ -61,6 +81,7 @@ class Worker(threading.Thread):
                     self._cluster.meet(name, processes)
             if referee and conduct:
                 referee.check()
+            self.executing = launch if program.cliques else None
             self._execute(program.executable(job.devices), job)
         except RuleError:
             raise
@@ -68,6 +89,8 @@ class Worker(threading.Thread):
             if referee:  # A peer may have broken off because the two launches differ.
                 referee.check()
             raise
+        finally:
+            self.executing = None
         if referee and conduct:
             referee.conclude(conduct)
 
