@@ -48,6 +48,8 @@ check() (
   # shellcheck disable=SC2086
   "$bin/python" -m pip install -q ${image[$name]} -r examples/requirements.txt \
     "$(grep ^lightning== requirements-dev.txt)" expecttest hypothesis pytest pytest-xdist
+  "$bin/python" -m pip install -q --no-deps --upgrade --target "$folder/venv/for-tests/torchdata" \
+    "$(grep -o 'torchdata==[0-9.]*' Makefile)"
   "$bin/python" -m pip install -q "libtpu==${libtpu[$name]}" ||
     echo "libtpu could not be installed, so this environment lacks that part of $name's image." >&2
   # The images have a torch without CUDA. With triton, torch 2.8 starts compiler processes on import.

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch_xla
 
 from torch_xla_ext import fused
+from torch_xla_ext.utils import versions
 
 from harness import run_ranks, same
 
@@ -48,6 +49,9 @@ def _call(name, x, ranks, root, op, group):
     elif name == "scatter":
         dist.scatter(x, parts if is_root else None, root, group)
     elif name == "reduce_scatter":
+        if x.is_cpu and versions.is_torch_2_8():  # Its Gloo sums here, whatever the operator.
+            dist.all_reduce(whole := torch.stack(parts), op, group)
+            return whole[me]
         out = torch.zeros_like(x[None])
         dist.reduce_scatter_tensor(out, torch.stack(parts), op, group)
         return out[0]

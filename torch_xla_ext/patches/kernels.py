@@ -24,8 +24,10 @@ def _register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
 def _ahead_of_xla(operator: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
     @opaque
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        rest = functools.partial(operator.redispatch, keys.remove(DispatchKey.BackendSelect))
-        is_xla = keys.has(DispatchKey.XLA)
+        keys = keys.remove(DispatchKey.BackendSelect)
+        rest = functools.partial(operator.redispatch, keys)
+        # A fake tensor of `torch.compile` has the XLA key too, behind that of the meta device.
+        is_xla = keys.highestPriorityTypeId() == DispatchKey.XLA
         return replacement(rest, *args, **kwargs) if is_xla else rest(*args, **kwargs)
 
     return kernel
