@@ -2,12 +2,14 @@
 
 import ctypes
 import datetime
+import gc
 import os
 import re
 import signal
 import socket
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
 from torch_xla_ext import CollectiveError, Options, fused
+from torch_xla_ext.transport import gloo
 from torch_xla_ext.transport.device import Device
 
 from fault_helpers import LONG, SHORT, fails, ones, shorten, stop, works
@@ -64,6 +67,14 @@ def test_culprits_are_global_ranks_and_a_tie_blames_both_sides(rank, world):
     pair = dist.new_group([1, 3])
     if rank in (1, 3):
         fails(lambda: dist.all_reduce(ones(rank), group=pair), [1, 3], "rank 3: all_reduce")
+
+
+@on_ranks(2, backend=None)
+def test_a_rank_goes_on_after_a_group_could_not_be_made(rank, world):
+    with mock.patch.object(gloo, "connect", side_effect=OSError), pytest.raises(OSError):
+        dist.init_process_group("xlax")
+    gc.collect()
+    same(ones() + 1, [2] * 4)
 
 
 @on_ranks(2, backend=None)

@@ -7,6 +7,7 @@ import os
 import secrets
 import socket
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -71,6 +72,8 @@ class Guard:
         token = store.get("token").decode()
         self._listener = addresses.listen(address)
         self._beacon = _native.Beacon(self._listener.fileno(), token)
+        # Nothing closes a group that could not be made, and the beacon must end before its socket.
+        weakref.finalize(self, self._beacon.stop)
         with addresses.listen(address) as listener:
             mine = [address, listener.getsockname()[1], self._listener.getsockname()[1]]
             mine.append(f"pid {os.getpid()} on host {socket.gethostname()}")

@@ -51,11 +51,13 @@ class Completion:
 
     def __init__(self) -> None:
         self._reads: queue.SimpleQueue[Read] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="xlax-reader", daemon=True)
+        # Made later: Python 3.13 cannot start a `Thread` that was made before a fork.
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         """The first read does this too, but Python 3.12 starts no thread at exit."""
-        if self._thread.ident is None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="xlax-reader", daemon=True)
             self._thread.start()
 
     def _run(self) -> None:
@@ -71,7 +73,7 @@ class Completion:
 
     def drain(self, grace: float | None) -> None:
         """Wait for every read, since one that returns during shutdown aborts the process."""
-        if self._thread.is_alive():
+        if self._thread and self._thread.is_alive():
             self.submit(end := Read(None))
             if not end.wait(grace):
                 abort_collectives("the process is exiting")
