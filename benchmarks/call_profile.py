@@ -1,10 +1,11 @@
 """Print where the time of a small call goes, and its floor, on rank 0 of 2 on MULTICPU.
 
-The floor is what any checked call on the device must do: one round trip between the ranks, and one
-launch of a compiled program. It validates, pickles and guards nothing.
+A floor does only what no checked call on the device can leave out: one round trip between the
+ranks, one launch of a compiled program, and what puts the result where the caller wants it.
 """
 
 import os
+import pickle
 import statistics
 import time
 from unittest import mock
@@ -12,14 +13,16 @@ from unittest import mock
 os.environ.update(PJRT_DEVICE="MULTICPU", CPU_NUM_DEVICES="2", TPU_SKIP_MDS_QUERY="1")
 
 import numpy as np
+import torch
 import torch.distributed as dist
 import torch_xla
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torch_xla_ext import Options
 from torch_xla_ext.cli.bench import targets, workloads
 from torch_xla_ext.guard.links import Links
 from torch_xla_ext.multicpu.worker import Worker
 from torch_xla_ext.schedule import programs
+from torch_xla_ext.transport.device import DeviceFlight
 
 ROUNDS = 30
 
@@ -38,41 +41,78 @@ def spans_of(owner, name):
     return spans
 
 
-def floor_of(run, finish):
-    """Replays the one launch that `run` makes. `finish` waits for its outputs."""
+def launch_of(run):
+    """Repeats the round trip and the one launch that `run` makes, on any inputs."""
     with mock.patch.object(programs, "run", wraps=programs.run) as launches:
         run()
-    [launch] = launches.call_args_list
+    [((program, _), _)] = launches.call_args_list
     links = dist.group.WORLD.engine.guard.links
 
-    def replay():
+    def launch(tensor):
         links.combine(b"ballot", max, lambda ready: ready(60))
-        finish(programs.run(*launch.args))
+        return programs.run(program, [tensor])[0]
 
-    return replay
+    return launch, program
+
+
+def all_reduce_floor(run):
+    """It passes through torch's `dist.all_reduce`, and writes the result into the tensor."""
+    (launch, _), group = launch_of(run), dist.new_group()
+
+    def allreduce(tensors, _):
+        tensors[0].copy_(launch(tensors[0]))
+
+    group.allreduce = allreduce
+    return workloads.tensors("all_reduce", 8, "xlax", group).run
+
+
+def object_floor(run, item):
+    """It pickles and unpickles, and reads on another thread so that its wait has a deadline."""
+    launch, program = launch_of(run)
+    [(width,)] = program.inputs
+
+    def load(rows):
+        return [pickle.loads(row) for row in rows.numpy().reshape(-1, width)]
+
+    def gather():
+        frame, data = np.empty(width, np.uint8), pickle.dumps(item, 5)
+        frame.data[: len(data)] = data
+        flight = DeviceFlight(launch(torch.from_numpy(frame)), load)
+        flight.wait(60)
+        flight.finish()
+
+    return gather
+
+
+def ddp_floor(stock):
+    """The stock backend, with a launch at the end of the backward pass."""
+    step = targets.training_step(stock)
+
+    def cut_step():
+        with register_optimizer_step_pre_hook(lambda *_: torch_xla.sync()):
+            step()
+
+    return cut_step
 
 
 def cases():
     """Each one's name, its calls in a round, and its variants. The last of those is the peer."""
-    unchecked = dist.new_group(pg_options=Options(checks=False))
     gloo, stock = dist.new_group(backend="gloo"), dist.new_group(backend="xla")
 
-    def reducing(backend, group=None):
-        return workloads.tensors("all_reduce", 8, backend, group).run
+    ours, theirs = (workloads.tensors("all_reduce", 8, way, None).run for way in ("xlax", "xm"))
+    yield "all_reduce, 8 B", 40, {"xlax": ours, "floor": all_reduce_floor(ours), "`xm`": theirs}
 
-    floor = floor_of(ours := reducing("xlax"), lambda _: workloads.settle())
-    yield "all_reduce, 8 B", 40, {"xlax": ours, "floor": floor, "`xm`": reducing("xm")}
-
-    for name, item in [("short strings", ["x" * 200] * 4), ("256 KiB", np.ones(1 << 18, np.uint8))]:
+    strings = [letter * 200 for letter in "abcd"]
+    for name, item in [("short strings", strings), ("256 KiB", np.ones(1 << 18, np.uint8))]:
         ours, theirs = (
             workloads.objects(lambda _, item=item: item, *way).run
             for way in [("xlax", None), ("gloo", gloo)]
         )
-        floor = floor_of(ours, lambda outputs: outputs[0].cpu())
+        floor = object_floor(ours, item)
         yield f"all_gather_object, {name}", 20, {"xlax": ours, "floor": floor, "Gloo": theirs}
 
-    groups = {"xlax": None, "`checks=False`": unchecked, "stock": stock}
-    yield "DDP step", 3, {name: targets.training_step(group) for name, group in groups.items()}
+    ours, theirs = targets.training_step(None), targets.training_step(stock)
+    yield "DDP step", 3, {"xlax": ours, "floor": ddp_floor(stock), "stock": theirs}
 
 
 def main(rank):
