@@ -6,6 +6,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -46,6 +47,23 @@ def test_payloads_round_trip(item, lengths):
     assert got == item
     assert [a.tolist() for a in arrays] == [list(range(n)) for n in lengths]
     assert all(a.flags.aligned and a.flags.writeable for a in arrays)
+
+
+@pytest.mark.parametrize(
+    ("item", "is_plain"),
+    [
+        ({"a": [1, "b"]}, True),
+        ({"logits": np.ones((3, 5000), np.float32), "ids": np.arange(9)[::2]}, True),
+        (np.frombuffer(b"read-only", np.uint8), True),
+        (np.array(["text", None], object), True),
+        (np.array([Barrier], object), False),
+        (np.ones(2, ml_dtypes.bfloat16), False),
+        (np.ma.array([1]), False),
+        ([np.ones(2), ThreadPoolExecutor, np.ones(2)], False),
+    ],
+)
+def test_a_payload_is_plain_only_if_python_and_numpy_can_load_it(item, is_plain):
+    assert Payload.of(item, LIMIT).is_plain == is_plain
 
 
 @given(objects, st.data())

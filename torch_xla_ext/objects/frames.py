@@ -19,7 +19,7 @@ INLINE_BYTES = FRAME_BYTES - HEADER_BYTES
 
 FAILED = 1  # The payload is the text of the sender's error.
 MORE = 2  # In a scatter: the object of some rank does not fit in its frame.
-PLAIN = 4  # Loading cannot fail. In a scatter, that holds for the objects of all ranks.
+PLAIN = 4  # Loading needs only Python and NumPy. In a scatter, that holds for all objects.
 
 
 class Frame(NamedTuple):

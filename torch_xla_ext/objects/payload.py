@@ -15,6 +15,12 @@ import numpy as np
 _ALIGNMENT = 64
 # Smaller buffers are cheaper inside the pickle.
 _OUT_OF_BAND_BYTES = 4096
+# The ids of what an array's pickle names. Every rank has NumPy.
+_ARRAY_NAMES = {
+    id(np.ndarray),
+    id(np.dtype),
+    *(id(np.empty(0).__reduce_ex__(p)[0]) for p in (4, 5)),
+}
 
 
 class DamagedError(ValueError):
@@ -63,7 +69,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         """pickle asks about every object but strings, numbers and the built-in containers."""
-        self.is_plain = False
+        if not (type(item) is np.ndarray or isinstance(item, np.dtype) or id(item) in _ARRAY_NAMES):
+            self.is_plain = False
         if type(item) is np.ndarray and not item.flags.writeable:
             return item.__reduce_ex__(4)  # 5 would keep it read-only, unlike on other backends.
         return NotImplemented
@@ -72,7 +79,8 @@ class _Pickler(pickle.Pickler):
 class Payload:
     """Bytes that lie in pieces, so that large arrays are never copied whole.
 
-    If it `is_plain`, its pickle names no class or function, so any rank can load it.
+    If it `is_plain`, its pickle names no class or function but those of NumPy's arrays, so any
+    rank can load it.
     """
 
     def __init__(self, pieces: list[memoryview], is_plain: bool = False) -> None:
