@@ -103,13 +103,10 @@ def cases():
     yield "all_reduce, 8 B", 40, {"xlax": ours, "floor": all_reduce_floor(ours), "`xm`": theirs}
 
     strings = [letter * 200 for letter in "abcd"]
-    for name, item in [("short strings", strings), ("256 KiB", np.ones(1 << 18, np.uint8))]:
-        ours, theirs = (
-            workloads.objects(lambda _, item=item: item, *way).run
-            for way in [("xlax", None), ("gloo", gloo)]
-        )
-        floor = object_floor(ours, item)
-        yield f"all_gather_object, {name}", 20, {"xlax": ours, "floor": floor, "Gloo": theirs}
+    ways = ("xlax", None), ("gloo", gloo)
+    ours, theirs = (workloads.objects(lambda _: strings, *way).run for way in ways)
+    floor = object_floor(ours, strings)
+    yield "all_gather_object, short strings", 20, {"xlax": ours, "floor": floor, "Gloo": theirs}
 
     ours, theirs = targets.training_step(None), targets.training_step(stock)
     yield "DDP step", 3, {"xlax": ours, "floor": ddp_floor(stock), "stock": theirs}
