@@ -16,6 +16,7 @@ import torch_xla.core.xla_model as xm
 
 from torch_xla_ext import fused
 from torch_xla_ext.backend.in_flight import LIMIT
+from torch_xla_ext.multicpu.worker import Worker
 from torch_xla_ext.transport.device import Device
 
 from fault_helpers import LONG, fails, ones, shorten, stop, works
@@ -150,9 +151,7 @@ def test_the_calls_in_flight_are_bounded(rank, world):
     x, launched = ones(), 0
     works()
     if rank == 1:  # Its device is held up, but not its calls.
-        worker = device_worker()
-        execute = worker._execute
-        worker._execute = lambda *args: (wait_for("counted"), execute(*args))
+        hold_device(lambda: wait_for("counted"))
     else:
 
         def count():
@@ -174,17 +173,17 @@ def test_a_rank_that_leaves_first_lets_its_device_finish(rank, world):
     x = ones()
     works()
     if rank == 1:
-        worker = device_worker()
-        execute = worker._execute
-        worker._execute = lambda *args: (time.sleep(5), execute(*args))
+        hold_device(lambda: time.sleep(5))
     dist.all_reduce(x)
     if rank == 1:
         dist.destroy_process_group()
     same(x, [2] * 4)
 
 
-def device_worker():
-    return next(thread for thread in threading.enumerate() if thread.name == "multicpu-worker")
+def hold_device(until):
+    """From now on, this rank's device runs each program only once `until` returns."""
+    execute = Worker._execute
+    Worker._execute = lambda *args: (until(), execute(*args))
 
 
 def python_calls(work):
