@@ -67,6 +67,10 @@ def test_workers_and_collate_fn_are_kept(rank, world):
 
 @on_ranks()
 def test_prefetch_runs_ahead_and_ends_with_the_loop(rank, world):
+    def threads():
+        running = {thread.name.partition("_")[0] for thread in threading.enumerate()}
+        return running & {"xlax-prefetch", "xlax-upload"}
+
     read = []
     data = DataLoader(Computed(1000, lambda i: read.append(i) or i))
     loader = ShardedDeviceLoader(
@@ -81,9 +85,10 @@ def test_prefetch_runs_ahead_and_ends_with_the_loop(rank, world):
         assert batch.item() == 2 * step + rank
         eventually(lambda: len(read) >= step + 6)  # noqa: B023
         assert len(read) == step + 6
+        assert threads() == {"xlax-prefetch", "xlax-upload"}
         if step == 4:
             break
-    eventually(lambda: not [t for t in threading.enumerate() if "loader" in t.name])
+    eventually(lambda: not threads())
 
 
 @on_shared_ranks()
