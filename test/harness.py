@@ -28,6 +28,9 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
 ROOT = Path(__file__).parent.parent
+# A deadline only ends a hang. A busy machine takes several times as long as an idle one, so give
+# a test about ten times the seconds that it needs.
+DEADLINE = 400
 _PR_SET_PDEATHSIG = 1
 
 
@@ -90,7 +93,7 @@ def _collect(pids, folder, awaited, deadline):
 
 @contextlib.contextmanager
 def _forked(
-    function, world, *, backend="xlax", timeout=40, options=None, env=None, by_ordinal=False
+    function, world, *, backend="xlax", timeout=120, options=None, env=None, by_ordinal=False
 ):
     init = backend and {
         "backend": backend,
@@ -135,7 +138,7 @@ def _forked(
                     print(f"--- output of rank {log.name[3:]}\n{text}")
 
 
-def run_ranks(function, world=2, *, victims=(), deadline=120, **settings):
+def run_ranks(function, world=2, *, victims=(), deadline=DEADLINE, **settings):
     """Fork `world` ranks as torchrun would start them; return each `function(rank, world)`.
 
     With `backend=None` the function creates the group itself. `{rank}` and `{dir}`, a folder that
@@ -193,7 +196,7 @@ def _pool(world, deadline, settings):
             _collect(pids, job, range(world), deadline)
 
 
-def on_shared_ranks(world=2, *, deadline=120, **settings):
+def on_shared_ranks(world=2, *, deadline=DEADLINE, **settings):
     """Like `on_ranks`, but a module's tests with equal settings take turns on the same ranks.
 
     It saves a start-up for each test. Such a test must leave the ranks usable, must not count on
@@ -262,7 +265,7 @@ def started(*command, env=None, **settings):
         process.communicate()
 
 
-def run(*command, code=0, deadline=240, **settings):
+def run(*command, code=0, deadline=DEADLINE, **settings):
     """Run a command to its end. A value of None in `env` unsets that variable."""
     with started(*command, **settings) as process:
         out, err = process.communicate(timeout=deadline)

@@ -37,7 +37,7 @@ LOWERED = [
 ]
 
 
-@on_ranks(3, deadline=400)
+@on_ranks(3, deadline=600)
 def test_every_lowering_and_dtype_on_the_device(rank, world):
     for dtype in catalog.DTYPES:
         for name in LOWERED:

@@ -198,7 +198,7 @@ def test_an_xlax_subgroup_under_a_gloo_default_group(members):
         assert (dist.get_backend(), host.item()) == ("gloo", world)
 
     # With no group of all ranks, nothing assigns the chips, so only the lenient device starts.
-    run_ranks(work, 3, backend="gloo", deadline=60, env={"MULTICPU_STRICT": int(len(members) == 3)})
+    run_ranks(work, 3, backend="gloo", env={"MULTICPU_STRICT": int(len(members) == 3)})
 
 
 FOOTPRINT = """

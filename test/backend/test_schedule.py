@@ -326,7 +326,7 @@ print(int(last.value.sum()))
 
 
 def test_many_programs_in_flight_do_not_deadlock():
-    assert python("-c", IN_FLIGHT, env={"PJRT_DEVICE": "CPU"}, deadline=90).stdout == "640000\n"
+    assert python("-c", IN_FLIGHT, env={"PJRT_DEVICE": "CPU"}).stdout == "640000\n"
 
 
 @on_ranks(2)

@@ -83,7 +83,7 @@ def move_to(host, hostname):
 def job(tmp_path_factory):
     """Runs the script once, under a torchrun on each host. Returns a reader of the ranks' notes."""
     folder = tmp_path_factory.mktemp("job")
-    deadline = time.monotonic() + 400
+    deadline = time.monotonic() + 600
     agents = []
 
     def output():

@@ -202,7 +202,7 @@ print(json.dumps(report))
 def exits(tmp_path_factory):
     """For each case, the exit code and the output of each rank."""
     folder = tmp_path_factory.mktemp("exits")
-    done = python("-c", EXITS, *(free_port() for _ in range(3)), cwd=folder, deadline=150)
+    done = python("-c", EXITS, *(free_port() for _ in range(3)), cwd=folder)
     assert done.stderr == ""
     return json.loads(done.stdout)
 

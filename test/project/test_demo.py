@@ -32,9 +32,9 @@ def test_each_line_comes_once_and_in_order_with_the_plain_result(tmp_path):
     lines = [*reviews, reviews[0], *(f'Seat {n}: "so-so", 日本' for n in range(11))]
     file = tmp_path / "lines.txt"
     file.write_text("\n".join(lines) + "\n\n")
-    (expected,) = run_ranks(lambda *_: classify_one_by_one(lines), 1, backend=None, deadline=300)
+    (expected,) = run_ranks(lambda *_: classify_one_by_one(lines), 1, backend=None)
 
-    done = python(SCRIPT, file, deadline=400, env=ASCII_LOCALE, encoding="utf-8")
+    done = python(SCRIPT, file, env=ASCII_LOCALE, encoding="utf-8")
 
     assert "19 lines, split [9, 10] over 2 ranks" in done.stderr
     assert [json.loads(line) for line in done.stdout.splitlines()] == [
