@@ -146,7 +146,7 @@ def _program(seed, device, strict):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, 3, *(pytest.param(s, marks=pytest.mark.slow) for s in range(4, 24))]
+    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 24))]
 )
 def test_random_programs(seed):
     strict = seed % 2

@@ -41,7 +41,7 @@ if __name__ == "__main__":
     ("launcher", "how", "world"),
     [
         ("torchrun", "direct", 2),
-        ("python", "spawn", 2),
+        pytest.param("python", "spawn", 2, marks=pytest.mark.slow),
         ("python", "fork", 2),
         ("python", "direct", 1),
     ],

@@ -8,6 +8,7 @@ import re
 import time
 import traceback
 
+import pytest
 import torch.distributed as dist
 
 from harness import run_ranks, shared_dir
@@ -63,6 +64,7 @@ def _run_all(rank, world):
     return names, failures
 
 
+@pytest.mark.slow
 def test_pytorchs_cpu_collective_tests():
     results = run_ranks(_run_all, WORLD, backend=None, deadline=600)
     failures = {name: text for _, failed in results for name, text in failed.items()}

@@ -72,6 +72,7 @@ def test_torchrun_starts_the_ranks_of_the_last_cases():
     assert [case["status"] for case in report["cases"]] == ["ok", "ok"]
 
 
+@pytest.mark.slow
 def test_a_lone_subgroup_makes_every_call():
     report = json.loads(python(*CHECK, "--only", "lone subgroup", "--json").stdout)
     assert {case["status"] for case in report["cases"]} == {"ok"}

@@ -114,6 +114,7 @@ def job(tmp_path_factory):
     return lambda name, rank: json.loads((folder / f"{name}{rank}.json").read_text())
 
 
+@pytest.mark.slow
 def test_values_cross_hosts(job):
     inputs = torch.arange(4) + 10 * torch.arange(4)[:, None]
     for rank in range(4):
@@ -127,6 +128,7 @@ def test_values_cross_hosts(job):
         }
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_killed_rank_and_the_job_resumes(job):
     # The first rank to fail on a host makes torchrun end the other, maybe before it takes a note.
     noted = []
@@ -143,6 +145,7 @@ def test_torchrun_restarts_after_a_killed_rank_and_the_job_resumes(job):
         assert job("trained", rank) == {"attempt": 1, "first": 3, "weights": weights.tolist()}
 
 
+@pytest.mark.slow
 def test_each_side_of_a_cut_link_names_the_other(job):
     for rank in range(4):
         culprits, message = job("cut", rank)

@@ -141,7 +141,9 @@ def test_an_exit_with_a_collective_that_no_peer_joins_does_not_hang():
     assert re.search(r"rank 0 has stalled.*rank 1 stopped answering", output)
 
 
-@pytest.mark.parametrize(("how", "real"), [("SIGKILL", 2), ("SIGSTOP", 0)])
+@pytest.mark.parametrize(
+    ("how", "real"), [("SIGKILL", 2), pytest.param("SIGSTOP", 0, marks=pytest.mark.slow)]
+)
 def test_survivors_exit_by_themselves(how, real):
     def main(rank, world):
         if rank == real:

@@ -125,9 +125,8 @@ def sharding_trainer(model, kind="FULL_STATE_DICT", **changes):
     return Trainer(model, args, train_dataset=ROWS, eval_dataset=ROWS)
 
 
-@pytest.mark.parametrize(
-    "kind", ["FULL_STATE_DICT", pytest.param("SHARDED_STATE_DICT", marks=slow)]
-)
+@slow
+@pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 @on_shared_ranks(backend=None, by_ordinal=True)
 @own_environment
 def test_trainer_trains_resumes_and_evaluates(rank, world, kind):

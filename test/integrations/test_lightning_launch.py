@@ -76,9 +76,8 @@ def test_ddp_spawn(tmp_path):
     launched(tmp_path, [sys.executable], f"import lightning as pl\n{OURS}", "strategy='ddp_spawn'")
 
 
-@pytest.mark.parametrize(
-    "package", ["lightning", pytest.param("pytorch_lightning", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
 def test_xlax_run_needs_no_import(tmp_path, package):
     xlax = [sys.executable, "-m", "torch_xla_ext.cli", "run", "-n", 2]
     launched(tmp_path, xlax, f"import {package} as pl")

@@ -86,7 +86,8 @@ def test_sft(rank, world, lora):
     assert costs.compiles == 0 and costs.executions_beyond_reads <= 6, costs.marks
 
 
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
 @on_shared_ranks(backend=None, by_ordinal=True)
 def test_dpo(rank, world, lora):
     prompt, chosen, rejected = TOKENS.split(2, 1)

@@ -74,6 +74,7 @@ def test_sync_batch_norm_in_ddp(rank, world):
     train_both(model, twin, steps=range(4), part=(rank, world), tolerance=1e-4)
 
 
+@pytest.mark.slow
 @on_shared_ranks(2)
 def test_power_sgd_loses_nothing_at_full_rank(rank, world):
     model, twin = mlps()

@@ -63,6 +63,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
+@pytest.mark.slow
 @replicas()
 def test_memory_is_flat_over_2000_steps(rank, world):
     total, ones = torch.zeros(1 << 14, device="xla"), torch.ones(1 << 14)

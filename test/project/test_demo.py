@@ -26,6 +26,7 @@ def classify_one_by_one(lines):
     return results
 
 
+@pytest.mark.slow
 def test_each_line_comes_once_and_in_order_with_the_plain_result(tmp_path):
     reviews = SCRIPT.with_name("reviews.txt").read_text().splitlines()
     # More than a batch on each rank, a repeated line, and lines that the model is unsure of.

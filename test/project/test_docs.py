@@ -49,6 +49,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+@pytest.mark.slow
 def test_the_first_script_learns_and_resumes_to_the_same_weights(tmp_path):
     [code] = [block.values[1] for block in BLOCKS if block.values[0] == "getting-started.md"]
     (tmp_path / "train.py").write_text(code)

@@ -88,6 +88,7 @@ def wheel(tmp_path_factory):
     return built
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_module_the_types_and_the_licence(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
@@ -99,6 +100,7 @@ def test_the_wheel_holds_every_module_the_types_and_the_licence(wheel):
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"torch_xla_ext"}
 
 
+@pytest.mark.slow
 def test_only_the_cpu_extra_needs_jax(wheel):
     (distribution,) = importlib.metadata.distributions(path=[str(wheel)])
     assert [need for need in distribution.requires if "jax" in need] == [
@@ -107,6 +109,7 @@ def test_only_the_cpu_extra_needs_jax(wheel):
     ]
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_runs_the_main_job(wheel, tmp_path):
     install_and_run_the_main_job(wheel, tmp_path)
 
