@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install -q
 CSRC := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 
 # Off a TPU, libtpu would otherwise query a cloud metadata server.
@@ -69,15 +70,15 @@ format: $(VENV)/.dev
 
 $(VENV)/.package: pyproject.toml setup.py CMakeLists.txt $(CSRC)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q torch==2.9.0 -e ".[cpu]"
+	$(INSTALL) torch==2.9.0 -e ".[cpu]"
 	touch $@
 
 $(VENV)/.examples: $(VENV)/.package examples/requirements.txt
-	$(BIN)/python -m pip install -q -r examples/requirements.txt
+	$(INSTALL) -r examples/requirements.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.examples requirements-dev.txt
-	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
 $(VENV)/.libtpu: | $(VENV)/.package
@@ -87,15 +88,15 @@ $(VENV)/.libtpu: | $(VENV)/.package
 # Kept off the import path: the oldest supported releases, and an optional partner of accelerate.
 $(VENV)/.for-tests: | $(VENV)/.package
 	rm -rf $(VENV)/for-tests
-	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/accelerate accelerate==1.10.1
-	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/torchdata torchdata==0.11.0
-	$(BIN)/python -m pip install -q --no-deps --target $(VENV)/for-tests/transformers \
+	$(INSTALL) --no-deps --target $(VENV)/for-tests/accelerate accelerate==1.10.1
+	$(INSTALL) --no-deps --target $(VENV)/for-tests/torchdata torchdata==0.11.0
+	$(INSTALL) --no-deps --target $(VENV)/for-tests/transformers \
 		transformers==4.57.6 huggingface-hub==0.36.0 tokenizers==0.22.1 datasets==4.1.1
 	touch $@
 
 # torchtitan for a slow test, with what it imports beyond the other test requirements.
 $(VENV)/.torchtitan: $(VENV)/.for-tests
-	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(VENV)/for-tests/torchtitan \
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/for-tests/torchtitan \
 		torchtitan==0.2.0 tyro==1.0.17 docstring-parser==0.18.0 typeguard==4.7.0 \
 		tensorboard==2.22.0 absl-py==2.5.1 protobuf==7.37.1
 	touch $@
