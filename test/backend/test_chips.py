@@ -47,6 +47,7 @@ def test_the_commands_find_the_chips_and_refuse_another_count(tpu_vm):
     assert "has 4 TPU chips, but the job starts 3 processes" in done.stderr
 
 
+@pytest.mark.slow
 def test_xlax_run_assigns_each_rank_its_chip_when_torch_xla_is_imported(tpu_vm, tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import os, torch_xla\n"

@@ -42,8 +42,8 @@ if __name__ == "__main__":
     [
         ("torchrun", "direct", 2),
         pytest.param("python", "spawn", 2, marks=pytest.mark.slow),
-        ("python", "fork", 2),
-        ("python", "direct", 1),
+        pytest.param("python", "fork", 2, marks=pytest.mark.slow),
+        pytest.param("python", "direct", 1, marks=pytest.mark.slow),
     ],
 )
 def test_a_script_needs_no_import_and_no_other_argument(tmp_path, launcher, how, world):

@@ -17,6 +17,7 @@ def sweep(tmp_path_factory):
     return done, folder, json.loads((folder / "sweep.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_table_and_the_json_have_a_row_for_each_measurement(sweep):
     done, _, document = sweep
     rows = document["rows"]
@@ -24,6 +25,7 @@ def test_the_table_and_the_json_have_a_row_for_each_measurement(sweep):
     assert {row["backend"] for row in rows} == {"xlax", "xla", "gloo", "mesh_reduce"}
 
 
+@pytest.mark.slow
 def test_each_rows_figures_are_consistent(sweep):
     *_, document = sweep
     for row in document["rows"]:
@@ -33,11 +35,13 @@ def test_each_rows_figures_are_consistent(sweep):
         assert row["backend"] != "xlax" or row["executions"] == 1
 
 
+@pytest.mark.slow
 def test_the_sweep_draws_a_plot(sweep):
     _, folder, _ = sweep
     assert (folder / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_sweep_reports_its_progress(sweep):
     done, *_ = sweep
     assert "measured all_gather, 4 KiB on 2 ranks" in done.stderr

@@ -110,6 +110,7 @@ def with_a_wrong_broadcast(tmp_path_factory):
     return python(*CHECK, "--only", "lowering broadcast", env=env, code=1).stdout
 
 
+@pytest.mark.slow
 def test_wrong_values_fail(with_a_wrong_broadcast):
     out = with_a_wrong_broadcast
     assert "lone subgroup: each lowering broadcast failed on rank 2\n" in out
@@ -117,6 +118,7 @@ def test_wrong_values_fail(with_a_wrong_broadcast):
     assert out.splitlines()[-1] == "3 failed, 1 ok"  # The untiled group goes over the host.
 
 
+@pytest.mark.slow
 def test_a_lone_subgroup_that_goes_wrong_points_to_the_option(with_a_wrong_broadcast):
     assert "Options(subgroups_on_device=False)" in with_a_wrong_broadcast
 
@@ -129,6 +131,7 @@ def test_a_fused_case_that_goes_wrong_points_to_the_option():
     assert "Options(fuse=False)" in advice
 
 
+@pytest.mark.slow
 def test_ranks_end_when_the_check_is_killed(tmp_path):
     with started(sys.executable, *CHECK, "-n", 2, env={"TMPDIR": tmp_path}) as check:
         ranks = ranks_once_running(check)

@@ -98,6 +98,7 @@ def launched(folder, *flags, **settings):
     return run(*command, cwd=folder, env={"HF_HOME": folder}, **settings)
 
 
+@pytest.mark.slow
 def test_accelerate_launch_does_not_run_one_process_for_two(tmp_path):
     done = launched(tmp_path, "--num_processes=2", code=1)
     assert "Run `xlax run -n N script.py`, or add --multi_gpu" in done.stderr and not done.stdout

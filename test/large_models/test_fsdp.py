@@ -211,7 +211,9 @@ def test_cpu_offload_is_refused_by_name(rank, world):
         fully_shard(nn.Linear(2, 2), mesh=mesh_of(), offload_policy=CPUOffloadPolicy())
 
 
-@pytest.mark.parametrize(("vocabulary", "region"), [(12, "default"), (11, "fused")])
+@pytest.mark.parametrize(
+    ("vocabulary", "region"), [(12, "default"), pytest.param(11, "fused", marks=pytest.mark.slow)]
+)
 @on_ranks(2)  # Not shared: torch would reuse a gradient's shape that it cached for the other size.
 def test_tensor_parallel(rank, world, vocabulary, region):
     model, twin = language_models(vocabulary)
@@ -257,6 +259,7 @@ def graphs_in_two_dimensions(request, tmp_path_factory):
     return list(folder.glob("graphs0*"))
 
 
+@pytest.mark.slow
 def test_fsdp_with_tensor_parallel_trains_on_the_device(graphs_in_two_dimensions):
     graphs = "".join(path.read_text() for path in graphs_in_two_dimensions)
     assert " all-gather(" in graphs and " reduce-scatter(" in graphs

@@ -208,14 +208,17 @@ def exits(tmp_path_factory):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_an_exit_finishes_a_pending_collective(exits):
     assert exits["pending"] == [[0, ""], [0, "2.0\n"]]
 
 
+@pytest.mark.slow
 def test_an_exit_is_quiet_if_the_peer_never_joins(exits):
     assert exits["abandoned"] == [[0, ""], [0, ""]]
 
 
+@pytest.mark.slow
 def test_an_exception_ends_a_rank_with_a_collective_pending(exits):
     (code, output), peer = exits["raises"]
     assert (code, output.splitlines()[-1], peer) == (1, 'KeyError: "the user\'s own"', [0, ""])

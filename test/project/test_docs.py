@@ -10,8 +10,9 @@ import pytest
 from harness import ROOT, python, run_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "upstream" / "README.md"]
+SLOW = {"multicpu.md": pytest.mark.slow, "accelerate.md": pytest.mark.slow}
 BLOCKS = [
-    pytest.param(page.name, code, id=f"{page.stem}-{number}")
+    pytest.param(page.name, code, id=f"{page.stem}-{number}", marks=SLOW.get(page.name, ()))
     for page in PAGES
     for number, code in enumerate(
         re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
