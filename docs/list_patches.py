@@ -6,8 +6,7 @@ os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 
 import torch_xla_ext.accelerate
 import torch_xla_ext.lightning  # noqa: F401
-from torch_xla_ext.patches import registration
-from torch_xla_ext.patches.registry import PATCHES, SUPPORTED, When
+from torch_xla_ext.patching.registry import PATCHES, SUPPORTED, When, declare
 
 INTRODUCTION = """\
 # What xlax changes in other packages
@@ -30,7 +29,8 @@ TWINS = ("lightning_fabric", "pytorch_lightning")
 
 
 def main():
-    registration.declare_group_patches()
+    for when in When:
+        declare(when)
     print(INTRODUCTION.format(versions=", ".join(map(" ".join, SUPPORTED.items()))))
     for when in When:
         targets_by_reason = {}

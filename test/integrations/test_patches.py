@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_xla_ext import fused
 from torch_xla_ext.cli import catalog
-from torch_xla_ext.patches.registry import PATCHES, When
+from torch_xla_ext.patching.registry import PATCHES, When
 
 from harness import ROOT, on_ranks, python, shared_dir
 
@@ -264,7 +264,8 @@ PROBES = {
 @on_ranks(2, backend="gloo", env={"MULTICPU_STRICT": 0})
 def test_patches_change_nothing_for_cpu_tensors_and_gloo(rank, world):
     before = {pattern: probe(rank) for pattern, probe in PROBES.items()}
-    assert {patch.when for patch in PATCHES if patch.installed} == {When.IMPORT_TORCH}
+    at_import = {When.IMPORT_TORCH, When.IMPORT_TORCH_XLA}
+    assert {patch.when for patch in PATCHES if patch.installed} <= at_import
     group = dist.new_group(backend="xlax")
     with fused():
         dist.all_reduce(torch.ones(1).to("xla"), group=group)
@@ -273,6 +274,8 @@ def test_patches_change_nothing_for_cpu_tensors_and_gloo(rank, world):
         if patch.when is When.KAGGLE:  # Only the start of a TPU reaches it.
             continue
         assert patch.installed, patch.target
+        if patch.when is When.IMPORT_TORCH_XLA:  # It came before the probes. See test/device.
+            continue
         patterns = [pattern for pattern in PROBES if re.search(pattern, patch.target)]
         assert patterns, f"{patch.target} has no probe"
         assert all(after[pattern] == before[pattern] for pattern in patterns), patch.target
@@ -281,7 +284,7 @@ def test_patches_change_nothing_for_cpu_tensors_and_gloo(rank, world):
 def test_accelerate_is_not_patched_where_it_does_not_run_on_xla():
     program = (
         "import torch_xla_ext.accelerate, accelerate\n"
-        "from torch_xla_ext.patches.registry import PATCHES\n"
+        "from torch_xla_ext.patching.registry import PATCHES\n"
         "print(accelerate.Accelerator().device, {p.when.name for p in PATCHES if p.installed})"
     )
     assert python("-c", program, env={"USE_TORCH_XLA": 0}).stdout == "cpu {'IMPORT_TORCH'}\n"

@@ -11,7 +11,6 @@ import torch_xla
 import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 from torch_xla._internal import tpu as tpu
-from torch_xla.distributed import xla_backend  # noqa: F401  Registers the "xla" backend.
 from torch_xla.experimental import plugins
 
 _C = torch_xla._XLAC

@@ -1,6 +1,6 @@
 """Importing this makes accelerate, and so transformers' Trainer, use xlax on XLA devices."""
 
-from torch_xla_ext.patches import registry as _registry
+from torch_xla_ext.patching import registry as _registry
 from torch_xla_ext.utils import versions as _versions
 
 __all__: list[str] = []

@@ -13,7 +13,7 @@ import torch_xla
 from accelerate.utils import gather
 
 from torch_xla_ext.accelerate.state import alone, group
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
 _skipping = False

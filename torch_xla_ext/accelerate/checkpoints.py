@@ -11,7 +11,7 @@ import torch_xla.core.xla_model as xm
 from accelerate.utils import RNG_STATE_NAME, clean_state_dict_for_safetensors, load
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
 _SAVE = "accelerate.utils.other:save"

@@ -17,7 +17,7 @@ from accelerate import DistributedType
 from accelerate.state import AcceleratorState
 from accelerate.utils import OPTIMIZER_NAME
 
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
 _ACCELERATOR = "accelerate.accelerator:Accelerator"

@@ -17,7 +17,7 @@ from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard, M
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.registry import When, add_getattr, patch, replaced
+from torch_xla_ext.patching.registry import When, add_getattr, patch, replaced
 from torch_xla_ext.utils import trees
 from torch_xla_ext.utils.prefetched_loader import PrefetchedLoader
 

@@ -11,7 +11,7 @@ from accelerate.utils import recursively_apply
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.accelerate.state import alone, group
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]

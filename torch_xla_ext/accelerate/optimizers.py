@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _OPTIMIZER = "accelerate.optimizer:AcceleratedOptimizer"
 _WHY = "Turns `fused=True` off, since torch has no such kernels for XLA"

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
 _VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")

@@ -10,7 +10,7 @@ import torch_xla.runtime as xr
 from accelerate.state import PartialState
 
 from torch_xla_ext.backend import NAME
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 # What the script last gave in `InitProcessGroupKwargs`.
 _settings: dict[str, Any] = {}

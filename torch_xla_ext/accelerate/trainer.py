@@ -14,7 +14,7 @@ from accelerate.utils import honor_type
 from torch_xla_ext.accelerate import operations
 from torch_xla_ext.accelerate.state import alone
 from torch_xla_ext.backend import NAME
-from torch_xla_ext.patches.registry import When, hook, install, patch
+from torch_xla_ext.patching.registry import When, hook, install, patch
 from torch_xla_ext.replicas import moving
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_xla_ext.accelerate import barriers
 from torch_xla_ext.accelerate.state import alone
-from torch_xla_ext.patches.registry import When, patch, replaced
+from torch_xla_ext.patching.registry import When, patch, replaced
 
 _Original = Callable[..., Any]
 _TRAINER = "transformers.trainer:Trainer"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch_xla.core.xla_model as xm
 
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
 _TRAINER = "transformers.trainer:Trainer"

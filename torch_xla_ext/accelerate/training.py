@@ -15,7 +15,7 @@ from accelerate.state import GradientState
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.accelerate.state import alone, group
-from torch_xla_ext.patches.registry import When, hook, install, patch
+from torch_xla_ext.patching.registry import When, hook, install, patch
 from torch_xla_ext.replicas import clipping, moving
 from torch_xla_ext.replicas.models import Replicas
 from torch_xla_ext.schedule.scheduler import scheduler

@@ -7,6 +7,7 @@ import threading
 
 import torch
 import torch.distributed as dist
+import torch_xla.distributed.xla_backend  # noqa: F401  Registers "xla://".
 import torch_xla.runtime as xr
 
 from torch_xla_ext import hlo

@@ -4,7 +4,7 @@ It imports no Lightning. Each patch waits for its module, so `lightning` and `py
 both work, imported before this or after.
 """
 
-from torch_xla_ext.patches import registry as _registry
+from torch_xla_ext.patching import registry as _registry
 from torch_xla_ext.utils import versions as _versions
 
 __all__: list[str] = []

@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch_xla_ext.patches import registry
+from torch_xla_ext.patching import registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,7 +10,7 @@ import torch_xla.runtime as xr
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import NAME
 from torch_xla_ext.bootstrap import chips
-from torch_xla_ext.patches.device import random, startup
+from torch_xla_ext.device import random, startup
 
 
 def has_xla_device() -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _library = torch.library.Library("aten", "IMPL")  # A kernel lasts as long as its library.
 

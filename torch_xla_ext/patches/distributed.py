@@ -13,9 +13,9 @@ from torch_xla_ext._compat import autograd, c10d, xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend import object_ops
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
-from torch_xla_ext.patches.kernels import xla_kernel
 from torch_xla_ext.patches.registration import C10D
-from torch_xla_ext.patches.registry import When, patch, redirect_on_torch_2_8
+from torch_xla_ext.patching.kernels import xla_kernel
+from torch_xla_ext.patching.registry import When, patch, redirect_on_torch_2_8
 
 _Original = Callable[..., Any]
 

@@ -11,8 +11,8 @@ from torch_xla_ext._compat import c10d
 from torch_xla_ext.backend import ops
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
-from torch_xla_ext.patches.kernels import xla_kernel
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.kernels import xla_kernel
+from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.schedule.scheduler import scheduler
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _TRAIN = "transformers.modeling_utils:PreTrainedModel.train"
 

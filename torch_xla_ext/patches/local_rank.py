@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch_xla.runtime as xr
 
-from torch_xla_ext.patches.device.index import check_device, local_rank, naming
-from torch_xla_ext.patches.registry import When, patch
-from torch_xla_ext.patches.switch import Switch
+from torch_xla_ext.device.index import check_device, local_rank, naming
+from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.patching.switch import Switch
 from torch_xla_ext.utils import versions
 
 _Original = Callable[..., Any]

@@ -10,9 +10,9 @@ from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patches import local_rank
-from torch_xla_ext.patches.kernels import first_kernel
-from torch_xla_ext.patches.registry import When, install, patch, rebind
-from torch_xla_ext.patches.switch import Switch
+from torch_xla_ext.patching.kernels import first_kernel
+from torch_xla_ext.patching.registry import When, install, patch, rebind
+from torch_xla_ext.patching.switch import Switch
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]

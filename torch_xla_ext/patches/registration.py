@@ -2,30 +2,52 @@
 
 import datetime
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 
 from torch_xla_ext.backend import NAME
+from torch_xla_ext.device import discovery, module, recomputation  # noqa: F401
+from torch_xla_ext.device.index import check_device
+from torch_xla_ext.device.random import follower
 from torch_xla_ext.patches import kaggle
-from torch_xla_ext.patches.device import discovery, module, recomputation  # noqa: F401
-from torch_xla_ext.patches.device.index import check_device
-from torch_xla_ext.patches.device.random import follower
-from torch_xla_ext.patches.device.startup import declare_group_patches
-from torch_xla_ext.patches.registry import When, install, patch
+from torch_xla_ext.patching.registry import DECLARED_IN, When, declare, install, patch
 from torch_xla_ext.utils import versions
 
 C10D = "torch.distributed.distributed_c10d"
 _plugin: Any = None  # torch's record of how to create an xlax group.
+# torch_xla imports this last. The package itself may be half loaded, as it imports torch and so us.
+_LAST_OF_TORCH_XLA = "torch_xla._internal.c10d_registration"
+
+DECLARED_IN[When.IMPORT_TORCH_XLA] = ["torch_xla_ext.device.corrections"]
+DECLARED_IN[When.FIRST_USE] = [
+    f"torch_xla_ext.patches.{name}"
+    for name in (
+        "autocast",
+        "distributed",
+        "functional",
+        "hub_kernels",
+        "local_rank",
+        "parallel",
+        "reads",
+        "safetensors",
+        "saving",
+        "spmd",
+        "steps",
+    )
+]
 
 
 def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
     versions.require_supported_torch()
     from torch_xla_ext.backend import lifecycle
 
-    declare_group_patches()
+    install(When.IMPORT_TORCH_XLA)  # In case torch's autoload is switched off.
+    declare(When.FIRST_USE)
     group = lifecycle.create_group(settings, options)
     install(When.FIRST_USE)
     install(When.FIRST_GROUP)
@@ -128,6 +150,14 @@ def register() -> None:
 
     dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "xla"])
     _plugin = backend_plugins.pop(NAME.upper())
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1":  # As torch reads it.
+        wrapt.register_post_import_hook(_correct_torch_xla, _LAST_OF_TORCH_XLA)
+
+
+def _correct_torch_xla(_module: object) -> None:
+    # With another torch_xla, the first group or use of MULTICPU says what to install.
+    if versions.has_supported_torch():
+        install(When.IMPORT_TORCH_XLA)
 
 
 def _raise(message: str, *_: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]

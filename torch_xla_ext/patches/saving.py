@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 
 from torch_xla_ext.backend import NAME
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 
 @patch(

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _SPMD_FIRST = "Call xr.use_spmd() before init_process_group."
 

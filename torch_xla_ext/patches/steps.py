@@ -6,7 +6,7 @@ from typing import Any
 from torch_xla_ext._compat import xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.in_flight import in_flight
-from torch_xla_ext.patches.registry import When, patch, rebind
+from torch_xla_ext.patching.registry import When, patch, rebind
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _WHY = "Keeps `xm` collectives, which pin their layouts, out of a program that holds xlax's"

@@ -38,9 +38,13 @@ def torch_requirements() -> str:
     return f"'torch=={series}.*' 'torch_xla=={series}.*'"
 
 
-def require_supported_torch() -> None:
+def has_supported_torch() -> bool:
     torch, torch_xla = _series(installed("torch")), _series(installed("torch_xla"))
-    if torch != torch_xla or torch not in _SERIES:
+    return torch == torch_xla and torch in _SERIES
+
+
+def require_supported_torch() -> None:
+    if not has_supported_torch():
         raise ImportError(
             f"torch_xla_ext needs torch and torch_xla both {' or both '.join(_SERIES)} but found "
             f"{_found('torch')} and {_found('torch_xla')}, so run "

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
-from torch_xla_ext.patches.registry import When, patch, wrap
+from torch_xla_ext.patching.registry import When, patch, wrap
 
 
 class _Normalize(torch.autograd.Function):

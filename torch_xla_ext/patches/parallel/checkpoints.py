@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
 

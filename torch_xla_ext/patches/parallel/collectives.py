@@ -8,8 +8,8 @@ import torch
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext._compat.autograd import is_real
-from torch_xla_ext.patches.kernels import autograd_kernel
-from torch_xla_ext.patches.registry import When, patch, wrap
+from torch_xla_ext.patching.kernels import autograd_kernel
+from torch_xla_ext.patching.registry import When, patch, wrap
 
 _OPS = torch.ops._c10d_functional
 

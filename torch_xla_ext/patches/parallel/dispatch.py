@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext._compat.autograd import is_real
 from torch_xla_ext.patches.parallel import alike
-from torch_xla_ext.patches.registry import When, patch, rebind, wrap
+from torch_xla_ext.patching.registry import When, patch, rebind, wrap
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]

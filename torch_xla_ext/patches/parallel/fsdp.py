@@ -17,10 +17,10 @@ from torch.distributed.utils import _to_kwargs
 from torch.utils import _pytree as pytree
 
 from torch_xla_ext._compat import autograd, xla
-from torch_xla_ext.patches.device.discovery import is_xlax_job
+from torch_xla_ext.device.discovery import is_xlax_job
 from torch_xla_ext.patches.parallel import alike, fsdp_collectives
 from torch_xla_ext.patches.parallel.gathered import Gathered, view_watch
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]

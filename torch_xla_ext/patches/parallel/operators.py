@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _random
 
 from torch_xla_ext.patches.parallel.dispatch import KERNELS
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 
 def _dtensor_kernel(target: str, replacement: Callable[..., Any]) -> None:

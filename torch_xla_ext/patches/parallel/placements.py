@@ -12,9 +12,9 @@ from torch.distributed.tensor import Shard
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext._compat.autograd import is_real
-from torch_xla_ext.patches.device.discovery import is_xlax_job
+from torch_xla_ext.device.discovery import is_xlax_job
 from torch_xla_ext.patches.parallel import alike
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
 _TENSOR = "torch.distributed.tensor"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.schedule.scheduler import scheduler
 
 _Original = Callable[..., Any]

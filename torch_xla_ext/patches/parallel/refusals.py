@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patches.device.discovery import is_xlax_job
-from torch_xla_ext.patches.registry import When, patch, redirect_on_torch_2_8
+from torch_xla_ext.device.discovery import is_xlax_job
+from torch_xla_ext.patching.registry import When, patch, redirect_on_torch_2_8
 from torch_xla_ext.utils import versions
 
 _Original = Callable[..., Any]

@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import NAME
-from torch_xla_ext.patches.registry import When, patch, wrap
+from torch_xla_ext.patching.registry import When, patch, wrap
 
 _Original = Callable[..., Any]
 

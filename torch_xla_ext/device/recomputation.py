@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_xla_ext._compat import autograd
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch
 
 
 def _is_xla(value: object) -> bool:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from torch_xla_ext.patches.device.index import Device, check_device
-from torch_xla_ext.patches.device.memory import (
+from torch_xla_ext.device.index import Device, check_device
+from torch_xla_ext.device.memory import (
     empty_cache,
     max_memory_allocated,
     max_memory_reserved,
@@ -23,7 +23,7 @@ from torch_xla_ext.patches.device.memory import (
     memory_stats,
     reset_peak_memory_stats,
 )
-from torch_xla_ext.patches.device.random import (
+from torch_xla_ext.device.random import (
     get_rng_state,
     get_rng_state_all,
     manual_seed,
@@ -31,8 +31,8 @@ from torch_xla_ext.patches.device.random import (
     set_rng_state,
     set_rng_state_all,
 )
-from torch_xla_ext.patches.device.startup import init, is_initialized, prepare
-from torch_xla_ext.patches.device.streams import (
+from torch_xla_ext.device.startup import init, is_initialized, prepare
+from torch_xla_ext.device.streams import (
     Event,
     Stream,
     current_stream,

@@ -8,14 +8,14 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_xla_ext.backend import NAME
-from torch_xla_ext.patches.device import startup
-from torch_xla_ext.patches.device.random import follower
-from torch_xla_ext.patches.registry import When, patch, rebind
+from torch_xla_ext.device import startup
+from torch_xla_ext.device.random import follower
+from torch_xla_ext.patching.registry import When, patch, rebind
 from torch_xla_ext.utils import versions
 
 _Original = Callable[..., Any]
 # `xlax run` puts this folder on the PYTHONPATH of its ranks.
-_RUN_FOLDER = str(Path(__file__).parents[2] / "cli" / "run" / "site")
+_RUN_FOLDER = str(Path(__file__).parents[1] / "cli" / "run" / "site")
 
 
 def is_xlax_job() -> bool:

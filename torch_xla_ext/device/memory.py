@@ -1,7 +1,7 @@
 """The device's memory figures, under the names that `torch.cuda` gives them."""
 
-from torch_xla_ext.patches.device.index import Device, check_device
-from torch_xla_ext.patches.device.startup import init
+from torch_xla_ext.device.index import Device, check_device
+from torch_xla_ext.device.startup import init
 
 
 class _Peak:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext._compat import autograd
-from torch_xla_ext.patches.kernels import xla_kernel
+from torch_xla_ext.patching.kernels import xla_kernel
 
 # How many calls pass between two looks at whether the kernels are still needed.
 _CALLS_BETWEEN_LOOKS = 16

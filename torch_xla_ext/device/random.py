@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from torch_xla_ext.patches.device.index import Device
-from torch_xla_ext.patches.device.startup import is_initialized, prepare
-from torch_xla_ext.patches.registry import When, patch
+from torch_xla_ext.device.index import Device
+from torch_xla_ext.device.startup import is_initialized, prepare
+from torch_xla_ext.patching.registry import When, patch
 
 # A state is saved in checkpoints. It holds its version and the three seeds of `Seeds.state`.
 _STATE, _VERSION = struct.Struct("<QQQQ"), 1

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from torch_xla_ext.patches.device.index import Device, check_device
-from torch_xla_ext.patches.device.startup import is_initialized, prepare
+from torch_xla_ext.device.index import Device, check_device
+from torch_xla_ext.device.startup import is_initialized, prepare
 
 
 def synchronize(device: Device = None) -> None:

@@ -2,25 +2,8 @@
 
 import sys
 
-from torch_xla_ext.patches.registry import When, install
+from torch_xla_ext.patching.registry import When, install
 from torch_xla_ext.utils import versions
-
-
-def declare_group_patches() -> None:
-    """These modules import torch_xla, so they load only once the device or a group is wanted."""
-    from torch_xla_ext.patches import (  # noqa: F401
-        autocast,
-        distributed,
-        functional,
-        hub_kernels,
-        local_rank,
-        parallel,
-        reads,
-        safetensors,
-        saving,
-        spmd,
-        steps,
-    )
 
 
 def is_initialized() -> bool:
@@ -41,7 +24,7 @@ def prepare() -> None:
 
     if not (is_initialized() or xr.is_spmd()):
         chips.assign()
-    declare_group_patches()
+    install(When.IMPORT_TORCH_XLA)  # In case torch's autoload is switched off.
     install(When.FIRST_USE)
 
 

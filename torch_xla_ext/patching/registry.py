@@ -14,6 +14,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import wrapt
+
 from torch_xla_ext.utils import versions
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,6 +36,7 @@ SUPPORTED = {
 class When(enum.Enum):
     IMPORT_TORCH = "On `import torch`"
     KAGGLE = "On `import torch` with `TPU_PROCESS_ADDRESSES=local`, as on Kaggle"
+    IMPORT_TORCH_XLA = "On `import torch_xla`"
     FIRST_USE = "When `torch.xla` is first used, or the first xlax group is made"
     FIRST_GROUP = "When the first xlax group is made"
     FIRST_COLLECTIVE = "At the first collective on XLA tensors"
@@ -194,6 +197,8 @@ class Patch:
 
 
 PATCHES: list[Patch] = []
+# The modules that declare a moment's patches, where importing them any sooner would cost too much.
+DECLARED_IN: dict[When, list[str]] = {}
 
 
 def patch(*fields: Any, **more: Any) -> Callable[[F], F]:
@@ -220,14 +225,18 @@ def _install_now(patches: list[Patch], _module: object = None) -> None:
             each.disable_feature(misfit)
 
 
+def declare(when: When) -> None:
+    for module in DECLARED_IN.get(when, ()):
+        importlib.import_module(module)
+
+
 def install(when: When) -> None:
     """Install all the patches that are due now, or raise and install none. Each is tried once."""
+    declare(when)
     due = [each for each in PATCHES if each.when is when and not each.installed]
     _install_now([each for each in due if not each.on_import])
     for each in due:
         each.installed = True
         if each.on_import:
-            import wrapt
-
             module = each.target.partition(":")[0]
             wrapt.register_post_import_hook(functools.partial(_install_now, [each]), module)

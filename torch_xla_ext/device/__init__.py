@@ -1,0 +1,1 @@
+"""Makes `xla` behave as `cuda` does: `torch.xla`, and the corrections to torch_xla."""

@@ -1,0 +1,1 @@
+"""Corrections to the operators behind `torch.nn` on XLA tensors."""

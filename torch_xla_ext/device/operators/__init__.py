@@ -1,0 +1,1 @@
+"""Corrections to torch's tensor operators on XLA tensors."""

@@ -1,1 +1,0 @@
-"""Makes `xla` a device type like `cuda`. Importing these modules does not import torch_xla."""

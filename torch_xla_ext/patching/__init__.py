@@ -1,0 +1,1 @@
+"""How a change to another package is declared, checked and installed."""
