@@ -61,3 +61,33 @@ def sync_view(tensor: torch.Tensor) -> None:
     """Bring a view up to date with writes to its base."""
     if torch._is_functional_tensor(tensor):
         torch._sync(tensor)
+
+
+# A kernel for the XLA key gets the tensors that lie inside functionalization's wrappers.
+is_functional: Callable[[torch.Tensor], bool] = torch._is_functional_tensor
+to_functional: Callable[[torch.Tensor], torch.Tensor] = torch._to_functional_tensor
+
+
+def from_functional(tensor: torch.Tensor) -> torch.Tensor:
+    sync_view(tensor)
+    return torch._from_functional_tensor(tensor) if is_functional(tensor) else tensor
+
+
+def decomposition(operator: Any) -> Callable[..., Any]:
+    """torch's own definition of an operator by simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[operator]
+
+
+is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+AUTOCAST_XLA = torch._C._dispatch_key_parse("AutocastXLA")
+
+
+def arguments(operator: Any) -> list[tuple[str, str]]:
+    """The names and types of an overload's arguments, without those that take its results."""
+    return [(each.name, str(each.type)) for each in operator._schema.arguments if not each.is_out]
+
+
+def outputs(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments if each.is_out]
