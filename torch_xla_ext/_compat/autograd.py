@@ -25,7 +25,6 @@ commit_to_views = torch._functionalize_commit_update
 push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
-HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 DDP_IGNORED_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
 
 

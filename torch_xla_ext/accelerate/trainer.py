@@ -15,7 +15,6 @@ from torch_xla_ext.accelerate import operations
 from torch_xla_ext.accelerate.state import alone
 from torch_xla_ext.backend import NAME
 from torch_xla_ext.patching.registry import When, hook, install, patch
-from torch_xla_ext.replicas import moving
 
 
 def _gather_objects(accelerator: Any, data: Any) -> Any:
@@ -69,18 +68,6 @@ def _evaluation_loop(original: Callable[..., Any], self: Any, *args: Any, **kwar
 def _training_step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     with contextlib.nullcontext() if alone() else operations.training_step():
         return original(self, *args, **kwargs)
-
-
-@patch(
-    "transformers.trainer:Trainer._move_model_to_device",
-    When.TRAINER,
-    "Keeps the model's Parameter objects, and so its tied weights",
-    "self model device",
-    "to tie_weights",
-)
-def _move_model(original: Callable[..., None], self: Any, model: Any, device: Any) -> None:
-    with moving.same_parameters(model):
-        original(self, model, device)
 
 
 @patch(

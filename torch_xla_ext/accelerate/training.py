@@ -16,7 +16,7 @@ from accelerate.state import GradientState
 from torch_xla_ext._compat import xla
 from torch_xla_ext.accelerate.state import alone, group
 from torch_xla_ext.patching.registry import When, hook, install, patch
-from torch_xla_ext.replicas import clipping, moving
+from torch_xla_ext.replicas import clipping
 from torch_xla_ext.replicas.models import Replicas
 from torch_xla_ext.schedule.scheduler import scheduler
 
@@ -224,7 +224,7 @@ for _target in [
 @patch(
     f"{_ACCELERATOR}.prepare_model",
     When.ACCELERATE,
-    "Gives all ranks rank 0's weights, and keeps the model's Parameter objects",
+    "Gives all ranks rank 0's weights",
     "self model device_placement evaluation_mode",
     "XLA MpModelWrapper ddp_handler",
 )
@@ -235,8 +235,7 @@ def _prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> Any:
-    with moving.same_parameters(model):
-        prepared = original(self, model, device_placement, evaluation_mode)
+    prepared = original(self, model, device_placement, evaluation_mode)
     if not alone() and not evaluation_mode and any(p.requires_grad for p in model.parameters()):
         replicas.add(model, self.ddp_handler is None or self.ddp_handler.broadcast_buffers)
         install(When.FIRST_MODEL)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.replicas.moving import same_parameters
 from torch_xla_ext.utils import trees
 
 
@@ -14,8 +13,7 @@ def _leaf_on_host(leaf: Any, _path: trees.Path) -> Any:
     if isinstance(leaf, torch.Tensor) and xla.holds(leaf):
         return leaf.detach().cpu()
     if isinstance(leaf, torch.nn.Module):  # `save_hyperparameters` keeps a module that it is given.
-        with same_parameters(leaf := copy.deepcopy(leaf)):
-            leaf.cpu()
+        return copy.deepcopy(leaf).cpu()
     return leaf
 
 

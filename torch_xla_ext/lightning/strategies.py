@@ -17,7 +17,6 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import NAME
 from torch_xla_ext.lightning import checkpoints, ranks
 from torch_xla_ext.lightning.packages import extended, patch, resolve
-from torch_xla_ext.replicas.moving import same_parameters
 
 DEVICE = torch.device("xla", 0)  # Each process sees one device.
 _CPU = torch.device("cpu")
@@ -111,20 +110,10 @@ class TrainerAlone(XlaxStrategy):
     test_step = _ends_step("test_step")
     predict_step = _ends_step("predict_step")
 
-    def model_to_device(self) -> None:
-        with same_parameters(self.stock.model):
-            self.stock.model_to_device()
-
     def save_checkpoint(self, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         if self.stock.is_global_zero:
             checkpoint = checkpoints.on_host(checkpoint)
         self.stock.save_checkpoint(checkpoint, *args, **kwargs)
-
-    def teardown(self) -> None:
-        """Lightning moves the model back to the CPU here."""
-        module = self.stock.lightning_module
-        with contextlib.nullcontext() if module is None else same_parameters(module):
-            self.stock.teardown()
 
 
 class TrainerDistributed(_Distributed, TrainerAlone):
@@ -148,10 +137,6 @@ class TrainerDistributed(_Distributed, TrainerAlone):
 
 class FabricAlone(XlaxStrategy):
     """It leaves `backward` alone, since Fabric would then refuse a plain `loss.backward()`."""
-
-    def module_to_device(self, module: torch.nn.Module) -> None:
-        with same_parameters(module):
-            self.stock.module_to_device(module)
 
     def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         torch_xla.sync()  # It reads the norm, which would compute the gradients twice.

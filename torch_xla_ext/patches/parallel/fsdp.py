@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _to_kwargs
 from torch.utils import _pytree as pytree
 
-from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext._compat import autograd, tensors, xla
+from torch_xla_ext.device import moving
 from torch_xla_ext.device.discovery import is_xlax_job
 from torch_xla_ext.patches.parallel import alike, fsdp_collectives
 from torch_xla_ext.patches.parallel.gathered import Gathered, view_watch
@@ -53,17 +54,13 @@ def _default_mesh(original: _Original) -> Any:
 
 @_patch(
     "_fsdp_init:_move_states_to_device",
-    "Moves a module from the CPU to XLA, which assigning to `.data` cannot",
+    "Moves a module's buffers to XLA. Assigning to `.data` can move only a Parameter there",
     "params buffers device",
 )
 def _move(original: _Original, params: Any, buffers: Any, device: torch.device) -> None:
-    for tensor in (*params, *buffers) if device.type == "xla" else ():
-        if tensor.is_cpu and not isinstance(tensor, DTensor):
-            moved = tensor.detach().to(device)
-            if isinstance(tensor, torch.nn.Parameter):
-                moved = torch.nn.Parameter(moved, tensor.requires_grad)
-            vars(moved).update(vars(tensor))
-            torch.utils.swap_tensors(tensor, moved)
+    for buffer in buffers if device.type == "xla" else ():
+        if buffer.is_cpu and not tensors.has_own_dispatch(buffer):
+            moving.move(buffer, buffer.to(device))
     original(params, buffers, device)
 
 
