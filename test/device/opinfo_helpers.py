@@ -22,7 +22,6 @@ from pathlib import Path
 
 import torch
 import torch_xla
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.float16)
@@ -237,6 +236,8 @@ def _read(log):
 
 def select(patterns=(".*",), dtypes=DTYPES, skip=""):
     """The (operator, dtype) pairs that the CPU has, for the names that match."""
+    from torch.testing._internal.common_methods_invocations import op_db  # It takes seconds.
+
     return [
         (op, dtype)
         for op in op_db
