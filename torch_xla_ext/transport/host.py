@@ -36,6 +36,7 @@ _WIDER = {
     torch.float8_e5m2: torch.float32,
 }
 _SIGN_BIT = -(2**63)
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 class GlooFlight(Flight):
@@ -81,13 +82,17 @@ def reduce(host: Host, transfer: Transfer, plan: Plan) -> Flight:
     assert transfer.reduce_op is not None
     op, flat = transfer.reduce_op, flatten(transfer.sources)
     dtype = flat.dtype
+    is_extreme = op in ("min", "max")
     if dtype == torch.bool and op == "sum":  # Gloo would add the bytes.
         op = "max"
-    wider = torch.float32 if (dtype, op) == (torch.float16, "avg") else _WIDER.get(dtype, dtype)
+    by_keys = is_extreme and dtype.is_floating_point  # Gloo keeps or loses a NaN by its rank.
+    wider = _WIDER.get(dtype, dtype)
+    if (dtype, op) == (torch.float16, "avg") or (by_keys and dtype not in _BITS):
+        wider = torch.float32
     in_place = transfer.sources is transfer.targets and transfer.keep
-    total = flat.to(wider, copy=not in_place)
+    total = _keys(flat.to(wider), op) if by_keys else flat.to(wider, copy=not in_place)
     # Flipping the sign bit makes int64 sort as uint64 does.
-    flip = _SIGN_BIT if dtype == torch.uint64 and op in ("min", "max") else None
+    flip = _SIGN_BIT if dtype == torch.uint64 and is_extreme else None
     if flip:
         total ^= flip
 
@@ -95,6 +100,8 @@ def reduce(host: Host, transfer: Transfer, plan: Plan) -> Flight:
         mine = total.split(transfer.send)[host.rank if len(transfer.send) > 1 else 0]
         if flip:
             mine ^= flip
+        if by_keys:
+            mine = _flip_negatives(mine).view(wider)
         if op == "avg" and dtype.is_floating_point:
             mine = mine / host.size
         elif op == "avg":
@@ -158,6 +165,19 @@ def send(host: Host, transfer: Transfer, plan: Plan) -> Flight:
 
 def recv(host: Host, transfer: Transfer, plan: Plan) -> Flight:
     return host.messages.receive(transfer.targets[0], transfer.root, transfer.tag, plan.call)
+
+
+def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:
+    """Makes the bits of floats sort as the floats do. It is its own inverse."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
+def _keys(values: torch.Tensor, op: str) -> torch.Tensor:
+    """Integers that sort as the floats do, and among which a NaN wins, as on the device."""
+    bits = values.view(_BITS[values.dtype])
+    limits = torch.iinfo(bits.dtype)
+    winner = limits.max if op == "max" else limits.min
+    return _flip_negatives(bits).masked_fill_(values.isnan(), winner)
 
 
 def _truncated(values: Any, divisor: int) -> Any:
