@@ -162,6 +162,14 @@ def dtensors(rank):
     return [(type(y), y.tolist()) for y in made], repr(torch._C._dispatch_keys(heads))
 
 
+def sequence_parts(rank):
+    from torch.distributed.tensor.experimental import context_parallel
+
+    tokens = torch.arange(8)
+    with context_parallel(init_device_mesh("cpu", (2,)), buffers=[tokens], buffer_seq_dims=[0]):
+        return tokens.tolist()
+
+
 def differentiable_calls(rank):
     x, world = torch.arange(4.0).requires_grad_(), dist.group.WORLD
     y = functional.all_gather_tensor_autograd(x, 0, world)
@@ -254,6 +262,7 @@ PROBES = {
     r"dynamo_bridge|_run_cached_graph": compiled,
     r"zero_redundancy_optimizer": zero_state,
     r"distributed\.tensor|_make_dtensor|aten\.(layer_norm|scaled_dot)": dtensors,
+    r"context_parallel": sequence_parts,
     r"_c10d_functional_autograd|_maybe_wrap_tensor|torch:Tensor$": differentiable_calls,
     r"_fully_shard|StateDictStager|_create_cpu_state_dict": sharded_training,
     r"GradBucket|clip_grad|SyncBatchNorm|pipelining": training_tools,

@@ -3,7 +3,14 @@
 These modules continue torch's own classes, so they use the private attributes of those.
 """
 
-from torch_xla_ext.patches.parallel import batch_norm, checkpoints, collectives, refusals, training  # noqa: F401
+from torch_xla_ext.patches.parallel import (  # noqa: F401
+    batch_norm,
+    checkpoints,
+    collectives,
+    context,
+    refusals,
+    training,
+)
 from torch_xla_ext.utils import versions
 
 if not versions.is_torch_2_8():

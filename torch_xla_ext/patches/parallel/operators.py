@@ -113,7 +113,9 @@ def _attention(
         batch = [*torch.broadcast_shapes(batch, key.shape[:-2], value.shape[:-2])]
     shape = (*batch, query.shape[-2], value.shape[-1])
     with _drawing_for(mesh, dims, shape) if dropout_p else contextlib.nullcontext():
-        local = F.scaled_dot_product_attention(q, k, v, bias, dropout_p, *args, **kwargs)
+        # The operator, since `context_parallel` replaces the function in `F`.
+        attend = torch.ops.aten.scaled_dot_product_attention.default
+        local = attend(q, k, v, bias, dropout_p, *args, **kwargs)
     return _joined(local, mesh, dims, shape)
 
 
