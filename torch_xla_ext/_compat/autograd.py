@@ -17,6 +17,7 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 operator_names = torch._C._dispatch_get_all_op_names
 DispatchKey = torch._C.DispatchKey
 without_dispatch_modes = _python_dispatch._disable_current_modes
+without_torch_function = torch._C.DisableTorchFunction
 set_excluded = torch._C._SetExcludeDispatchKeyGuard
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # Views share it.  # type: ignore[attr-defined]
 # Makes a tensor's value that of its storage, which its views take at their next use.
@@ -49,6 +50,20 @@ def in_backward() -> bool:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's shard, which is no view of it, or else the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def unwrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a wrapper subclass such as DTensor holds, or else the tensor itself."""
+    if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    names = tensor.__tensor_flatten__()[0]
+    return [part for name in names for part in unwrapped(getattr(tensor, name))]
+
+
+def current_value(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor beneath functionalization. A write gives the outer tensor a new one."""
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
 
 
 def version(tensor: torch.Tensor) -> int:

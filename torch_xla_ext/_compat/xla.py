@@ -69,6 +69,13 @@ def functionalizes() -> bool:
     return not (text == "true" or (text.isdecimal() and int(text)))
 
 
+def has_value(tensor: torch.Tensor) -> bool:
+    """Whether torch_xla itself holds the tensor, which a fake tensor or a wrapper only claims."""
+    if not holds(tensor) or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return False
+    return torch._is_functional_tensor(tensor) or not functionalizes()
+
+
 def start_replica(local_rank: int, local_world_size: int) -> None:
     """Start the runtime as one of several replicas, as `torch_xla.launch` does in each process."""
     pjrt.initialize_multiprocess(local_rank, local_world_size)

@@ -4,4 +4,10 @@ A model may be moved and run before there is a group. These modules load near th
 import, when torch_xla has all its names but has not yet chosen a default device.
 """
 
-from torch_xla_ext.device import layers, moving, operators  # noqa: F401
+from torch_xla_ext.device import (  # noqa: F401
+    layers,
+    moving,
+    operators,
+    other_backends,
+    recomputation,
+)

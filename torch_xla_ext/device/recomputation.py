@@ -1,44 +1,60 @@
-"""Makes activation checkpointing save memory on XLA.
+"""Makes activation checkpointing save memory on XLA, and repeat the device's random draws.
 
 The compiler would see that the recomputation equals the forward pass, and keep the activations of
-that. So the recomputation gets its inputs through an optimization barrier. The gradient that it
-serves passes the same barrier, which keeps it from running before that gradient exists.
+that. So the values of its inputs pass an optimization barrier. The gradient that it serves passes
+the same barrier, which keeps it from running before that gradient exists.
+
+The function gets the very tensors that torch gives it. Only the lazy value beneath each is
+exchanged, so attributes, classes, aliases and version counters are as on any other device.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_xla_ext._compat import autograd
+from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.schedule import ordering
 
 
-def _is_xla(value: object) -> bool:
-    """False for the fake tensors that `torch.compile` traces with."""
-    if not isinstance(value, torch.Tensor) or value.device.type != "xla":
-        return False
-    return type(autograd.local(value)) in (torch.Tensor, torch.nn.Parameter)
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-class _Barrier(torch.autograd.Function):
-    """Copies of the inputs that the compiler takes for new values."""
+def _on_xla(value: Any) -> list[torch.Tensor]:
+    """The XLA tensors in a value, each once. For a wrapper such as DTensor, those that it holds."""
+    parts = (part for tensor in _tensors(value) for part in autograd.unwrapped(tensor))
+    return [*{id(part): part for part in parts if xla.has_value(part)}.values()]
 
-    @staticmethod
-    def forward(ctx: Any, gradients: list[torch.Tensor], *inputs: torch.Tensor) -> Any:
-        from torch_xla_ext.schedule.ordering import hold_until
 
-        copies = [x.clone() for x in inputs]
-        hold_until([*map(autograd.local, copies)], [*map(autograd.local, gradients)])
-        pairs = zip(copies, inputs, strict=True)
-        ctx.mark_non_differentiable(*(copy for copy, x in pairs if not x.requires_grad))
-        ctx.set_materialize_grads(False)
-        return tuple(copies)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        return None, *gradients
+@contextlib.contextmanager
+def _behind_barrier(inputs: Any, gradients: list[torch.Tensor]) -> Iterator[None]:
+    """Within the block, the compiler takes the inputs for new values."""
+    exchanged = []
+    # Selective checkpointing counts the operators, and a subclass may act on them.
+    with torch.no_grad(), autograd.without_dispatch_modes(), autograd.without_torch_function():
+        if not xla.functionalizes():  # An exchange would cut a view off from its base.
+            xla.optimization_barrier(_on_xla((inputs, gradients)))
+        elif tensors := _on_xla(inputs):
+            copies = [tensor.clone() for tensor in tensors]
+            ordering.hold_until(copies, _on_xla(gradients))
+            for tensor, copy in zip(tensors, copies, strict=True):
+                value, spare = autograd.current_value(tensor), tensor.new_empty(0)
+                xla.replace_value(spare, value)
+                xla.replace_value(value, copy)
+                exchanged.append((value, spare, xla.tensor_id(value)))
+            del copies, copy
+    gradients.clear()
+    try:
+        yield
+    finally:
+        # Otherwise a weight or a batch would become one more result of the step's program.
+        for value, spare, copy_id in reversed(exchanged):
+            if xla.tensor_id(value) == copy_id:  # FSDP2 exchanges values too.
+                xla.replace_value(value, spare)
 
 
 class _Recomputed:
@@ -52,55 +68,40 @@ class _Recomputed:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args = args[self._extra :]
-        if self._has_run:
-            args, kwargs = self._through_barrier(args, kwargs)
-        self._has_run = True
-        return self._function(*args, **kwargs)
-
-    def _through_barrier(self, *arguments: Any) -> Any:
-        # One copy for each tensor: attention, for one, asks whether its query *is* its key.
-        inputs = {id(x): x for x in pytree.tree_leaves(arguments) if _is_xla(x)}
-        with autograd.without_dispatch_modes():  # Selective checkpointing counts the operators.
-            made = _Barrier.apply(self.gradients, *inputs.values())
-        self.gradients.clear()
-        return _replaced(arguments, dict(zip(inputs, made, strict=True)))
-
-
-def _replaced(value: Any, copies: dict[int, torch.Tensor]) -> Any:
-    """Only plain containers are rebuilt, and only if need be. Others may keep more state."""
-    if type(value) in (tuple, list):
-        items = [_replaced(item, copies) for item in value]
-        changed = any(new is not old for new, old in zip(items, value, strict=True))
-        return type(value)(items) if changed else value
-    if type(value) is dict:
-        values = [*value.values()]
-        replaced = _replaced(values, copies)
-        return value if replaced is values else dict(zip(value, replaced, strict=True))
-    return copies.get(id(value), value)
+        if not self._has_run:
+            self._has_run = True
+            return self._function(*args, **kwargs)
+        with _behind_barrier((args, kwargs), self.gradients):
+            return self._function(*args, **kwargs)
 
 
 @patch(
     "torch.utils.checkpoint:checkpoint",
-    When.IMPORT_TORCH,
+    When.IMPORT_TORCH_XLA,
     "Keeps XLA from merging the recomputation with the forward pass, which would save no memory",
     "function",
     "CheckpointFunction _checkpoint_without_reentrant_generator",
 )
 def _checkpoint(original: Callable[..., Any], /, function: Any, *args: Any, **kwargs: Any) -> Any:
-    inputs = [x for x in pytree.tree_leaves((args, kwargs)) if _is_xla(x)]
-    if not (inputs and torch.is_grad_enabled()):
+    if not (xla.runtime_started() and torch.is_grad_enabled()) or torch.compiler.is_compiling():
         return original(function, *args, **kwargs)
-    # torch saves the random state only of the devices that it finds in the positional arguments.
-    extra = [] if any(map(_is_xla, pytree.tree_leaves(args))) else inputs[:1]
+    # torch restores the random state and autocast only for a device that it finds in `args`. The
+    # function may also reach XLA tensors by keyword, by closure or inside an object.
+    names_no_device = all(x.is_cpu for x in _tensors(args)) and not torch.cuda.is_initialized()
+    if not (names_no_device or _on_xla((args, kwargs))):
+        return original(function, *args, **kwargs)
+    with autograd.without_dispatch_modes():
+        extra = [torch.empty(0, device="xla")] if names_no_device else []
     recomputed = _Recomputed(function, len(extra))
     result = original(recomputed, *extra, *args, **kwargs)
-    gradients = recomputed.gradients
+    gradients, inputs = recomputed.gradients, _tensors((args, kwargs))
 
     def note(gradient: torch.Tensor | None) -> None:
         if gradient is not None:
             gradients[:] = [gradient]
 
-    for output in pytree.tree_leaves(result):
-        if _is_xla(output) and output.grad_fn and not any(output is x for x in inputs):
-            output.register_hook(note)
+    with autograd.without_torch_function():
+        for output in _tensors(result):
+            if output.grad_fn and xla.holds(output) and not any(output is x for x in inputs):
+                output.register_hook(note)
     return result

@@ -1,20 +1,18 @@
 """The functions of torch.distributed that a ProcessGroup cannot reach."""
 
 import datetime
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from torch_xla_ext._compat import autograd, c10d, xla
+from torch_xla_ext._compat import c10d, xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend import object_ops
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.patches.registration import C10D
-from torch_xla_ext.patching.kernels import xla_kernel
 from torch_xla_ext.patching.registry import When, patch, redirect_on_torch_2_8
 
 _Original = Callable[..., Any]
@@ -66,24 +64,6 @@ _for_xlax_groups(
     how=redirect_on_torch_2_8,
 )
 _for_xlax_groups("_set_pg_timeout", "torch knows only its own backends' timeouts", _set_timeout)
-
-
-def _refuse_xla_tensors(call: str, *_: Any, **__: Any) -> NoReturn:
-    raise ValueError(
-        f"{call} expected CPU tensors, got XLA tensors, which this group's backend would leave "
-        'unchanged. Use a group of the "xlax" backend, or pass .cpu() and copy the result back.'
-    )
-
-
-for _operator in sorted(autograd.operator_names()):
-    _namespace, _, _name = _operator.partition("::")
-    if _namespace == "c10d" and _name.endswith("_") and "barrier" not in _name:
-        patch(
-            f"torch:ops.c10d.{_name}.default",
-            When.FIRST_GROUP,
-            "Refuses XLA tensors in a C++ backend such as Gloo, which would fill only CPU copies",
-            how=xla_kernel,
-        )(functools.partial(_refuse_xla_tensors, _name.strip("_")))
 
 
 @patch(

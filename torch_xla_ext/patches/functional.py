@@ -11,6 +11,7 @@ from torch_xla_ext._compat import c10d
 from torch_xla_ext.backend import ops
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
+from torch_xla_ext.device.other_backends import check_group
 from torch_xla_ext.patching.kernels import xla_kernel
 from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.schedule.scheduler import scheduler
@@ -59,6 +60,7 @@ def _kernel(lower: Any, previous: Callable[..., Any], *args: Any) -> Any:
     tensors, *settings, name = args
     group = next((group for group, known in c10d.world.pg_names.items() if known == name), None)
     if not isinstance(group, ProcessGroupXlax):  # Such as "", which `xm.all_reduce` passes.
+        check_group("A functional collective", name)  # torch 2.8 has replaced that kernel.
         scheduler.before_xm_collective()
         return previous(*args)
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import wrapt
 
 from torch_xla_ext.backend import NAME
-from torch_xla_ext.device import discovery, module, recomputation  # noqa: F401
+from torch_xla_ext.device import discovery, module  # noqa: F401
 from torch_xla_ext.device.index import check_device
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patches import kaggle
