@@ -110,9 +110,10 @@ def test_the_device_follows_torchs_seed_but_not_a_forked_one(rank, world):
         with torch.random.fork_rng(**settings):
             torch.manual_seed(99)
             draw()
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(99)
     assert [first, draw()] == everyone[rank]
+    with torch.random.fork_rng(devices=[]):  # It restores only the CPU's state, as with a GPU.
+        torch.manual_seed(rank)
+    assert draw() == first
 
 
 @on_shared_ranks(2)

@@ -11,6 +11,7 @@ import torch_xla.core.xla_model as xm
 from accelerate.utils import RNG_STATE_NAME, clean_state_dict_for_safetensors, load
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext.accelerate import shared_seed
 from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
@@ -52,6 +53,20 @@ def _save(
 
 
 @patch(
+    "accelerate.checkpointing:save_accelerator_state",
+    When.ACCELERATE,
+    "Also saves the seed of DTensors' random values",
+    "output_dir model_states optimizers schedulers dataloaders process_index",
+    "get_rng_state",
+)
+def _save_state(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    folder = original(*args, **kwargs)
+    shared_seed.save(arguments["output_dir"], arguments["process_index"])
+    return folder
+
+
+@patch(
     "accelerate.checkpointing:load_accelerator_state",
     When.ACCELERATE,
     'Restores the device\'s seed, and reads to the host even with `map_location="on_device"`',
@@ -68,4 +83,5 @@ def _load_state(original: _Original, *args: Any, **kwargs: Any) -> Any:
     path = Path(folder, f"{RNG_STATE_NAME}_{rank}.pkl")
     if path.exists() and (seed := load(path).get("xm_seed")) is not None:
         xm.set_rng_state(seed)
+    shared_seed.load(folder, rank)
     return attributes

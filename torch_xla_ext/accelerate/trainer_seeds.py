@@ -11,6 +11,7 @@ from typing import Any
 
 import torch_xla.core.xla_model as xm
 
+from torch_xla_ext.accelerate import shared_seed
 from torch_xla_ext.patching.registry import When, patch
 
 _Original = Callable[..., Any]
@@ -45,6 +46,7 @@ def _save_seed(original: _Original, self: Any, output_dir: str) -> None:
         original(self, output_dir)
     finally:
         xm.set_rng_state(running)
+    shared_seed.save(output_dir, self.args.process_index)
 
 
 @patch(f"{_TRAINER}._load_rng_state", When.TRAINER, _SEEDS, "self checkpoint", "set_rng_state")
@@ -54,4 +56,6 @@ def _load_seed(original: _Original, self: Any, checkpoint: str | None) -> None:
     except KeyError as error:  # A checkpoint from a CPU or a GPU has no seed for XLA.
         if error.args != ("xla",):
             raise
+    if checkpoint is not None:
+        shared_seed.load(checkpoint, self.args.process_index)
     _next_seeds[self.callback_handler] = xm.get_rng_state()

@@ -10,4 +10,6 @@ from torch_xla_ext.device import (  # noqa: F401
     operators,
     other_backends,
     recomputation,
+    sampling,
+    seeding,
 )

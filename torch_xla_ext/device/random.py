@@ -1,10 +1,13 @@
 """The device's random state, and its part in `torch.manual_seed` and `fork_rng`."""
 
+import contextlib
+import dataclasses
 import os
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,21 +15,24 @@ from torch_xla_ext.device.index import Device
 from torch_xla_ext.device.startup import is_initialized, prepare
 from torch_xla_ext.patching.registry import When, patch
 
-# A state is saved in checkpoints. It holds its version and the three seeds of `Seeds.state`.
-_STATE, _VERSION = struct.Struct("<QQQQ"), 1
-_UNSEEDED = 101  # The seed with which torch_xla starts.
+if TYPE_CHECKING:
+    from torch_xla_ext.schedule.seeds import Seeds, State
+
+# A state is saved in checkpoints. It holds its version and then the fields of a `State`.
+_FORMATS = {1: struct.Struct("<QQQQ"), 2: struct.Struct("<QQQQ?")}
+_VERSION = 2
 
 
-def _seeds() -> Any:
-    prepare()
+def _seeds() -> "Seeds":
     from torch_xla_ext.schedule.scheduler import scheduler
 
     return scheduler.seeds
 
 
 def manual_seed(seed: int) -> None:
-    seed = int(seed) % 2**64
-    _seeds().set_state(seed, seed, seed)
+    prepare()
+    follower.adopt_thread()
+    follower.seed(seed)
 
 
 manual_seed_all = manual_seed
@@ -34,20 +40,31 @@ manual_seed_all = manual_seed
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
     """A CPU tensor of bytes. Setting it again repeats all later draws, in later steps too."""
-    packed = _STATE.pack(_VERSION, *_seeds().state())
+    prepare()
+    follower.before_use()
+    packed = _FORMATS[_VERSION].pack(_VERSION, *_seeds().state())
     return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
 
 
+def _unpack(state: object) -> "State":
+    from torch_xla_ext.schedule.seeds import State
+
+    if isinstance(state, torch.Tensor) and state.dtype == torch.uint8 and state.dim() == 1:
+        packed = bytes(state.tolist())
+        form = _FORMATS.get(int.from_bytes(packed[:8], "little"))
+        if form and form.size == len(packed):
+            return State(*form.unpack(packed)[1:])
+    raise ValueError(
+        f"Expected a state from torch.xla.get_rng_state(), got {state!r}. To set a seed, call "
+        "torch.xla.manual_seed."
+    )
+
+
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
-    fits = isinstance(new_state, torch.Tensor) and new_state.dtype == torch.uint8
-    fits = fits and new_state.shape == (_STATE.size,)
-    version, *seeds = _STATE.unpack(bytes(new_state.tolist())) if fits else [None]
-    if version != _VERSION:
-        raise ValueError(
-            f"Expected a state from torch.xla.get_rng_state(), got {new_state!r}. To set a seed, "
-            "call torch.xla.manual_seed."
-        )
-    _seeds().set_state(*seeds)
+    prepare()
+    state = _unpack(new_state)
+    follower.before_change()
+    _seeds().set_state(state)
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
@@ -59,35 +76,114 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
         set_rng_state(state)
 
 
+@dataclasses.dataclass(eq=False)
+class _Fork:
+    """An open `fork_rng`. It takes the device's state only once its thread uses the device."""
+
+    thread: threading.Thread
+    seed: int | None  # The one that was waiting when it began.
+    state: "State | None" = None
+
+
 class _Follower:
-    """In an xlax job the device follows torch's seed, as a GPU does. Elsewhere it is left alone."""
+    """Makes the device follow torch's seed, as a GPU does.
+
+    The rank's threads are the main one and any that makes a group, draws on the device or ends a
+    step. Another thread may be one that loads data, and seeds only its own draws. So its seed waits
+    until it proves to be the rank's. Any seed waits for the runtime, which seeding must not start.
+    """
 
     def __init__(self) -> None:
-        self._pid: int | None = None  # Of the process that made an xlax group.
-        self._earlier: int | None = None  # A seed that came before the device could take it.
-        self.is_paused = False
+        self.is_on = False  # Whether the patches that call `before_use` are in place.
+        self._has_group = False
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        # The main thread stands for all of the rank's threads here.
+        self._waiting: weakref.WeakKeyDictionary[threading.Thread, int]
+        self._waiting = weakref.WeakKeyDictionary()
+        self._forks: list[_Fork] = []
+        os.register_at_fork(after_in_child=self._after_process_fork)
 
-    def is_active(self) -> bool:
-        """Not in a DataLoader worker or a prefetching thread, which seed only their own draws."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        return self._pid == os.getpid() and on_main_thread
+    def _after_process_fork(self) -> None:
+        """A DataLoader's worker must not touch the runtime that it has inherited."""
+        self.is_on = self.is_on and not is_initialized()
+
+    def _caller(self) -> threading.Thread:
+        thread = threading.current_thread()
+        return threading.main_thread() if thread in self._threads else thread
+
+    def _can_act(self) -> bool:
+        return self.is_on and self._caller() is threading.main_thread() and is_initialized()
+
+    def _waiting_seed(self, thread: threading.Thread) -> int | None:
+        return self._waiting.get(thread, self._waiting.get(threading.main_thread()))
+
+    def _give(self, seed: int | None) -> None:
+        import torch_xla.runtime as xr
+
+        # Under SPMD all processes must draw alike, and outside an xlax job their seeds may differ.
+        if seed is not None and (self._has_group or not xr.is_spmd() or xr.process_count() == 1):
+            _seeds().seed(seed)
 
     def seed(self, seed: int) -> None:
-        if self.is_paused:
+        if (caller := self._caller()) is threading.main_thread():
+            self._waiting.clear()
+        self._waiting[caller] = int(seed) % 2**64
+        if self._can_act():
+            self.before_use()
+
+    def adopt_thread(self) -> None:
+        """Take the calling thread for one of the rank's."""
+        thread, main = threading.current_thread(), threading.main_thread()
+        if thread in self._threads:
             return
-        self._earlier = None
-        if self.is_active() and is_initialized():
-            manual_seed(seed)
-        else:
-            self._earlier = seed
+        self._threads.add(thread)
+        if (seed := self._waiting.pop(thread, None)) is not None:
+            self._waiting[main] = seed
+        for fork in tuple(self._forks):
+            if fork.thread is thread:
+                fork.thread = main
+
+    def before_use(self) -> None:
+        """Call it before a draw, the end of a step, or a look at the device's state."""
+        self.adopt_thread()
+        main = threading.main_thread()
+        for fork in tuple(self._forks):
+            if fork.thread is main and fork.state is None:
+                self._give(fork.seed)
+                fork.state = _seeds().state()
+        self._give(self._waiting.pop(main, None))
+
+    def before_change(self) -> None:
+        """Call it before the device's state is set, which outdates all earlier seeds."""
+        self.before_use()
+        self._waiting.clear()
 
     def catch_up(self) -> None:
-        """Call it once an xlax group exists. A seed that the device was given directly stays."""
-        self._pid = os.getpid()
-        if self._earlier is not None and is_initialized():
-            if _seeds().state()[:2] == (_UNSEEDED, _UNSEEDED):
-                manual_seed(self._earlier)
-            self._earlier = None
+        """Call it once an xlax job has begun."""
+        self._has_group = True
+        self.adopt_thread()
+        if self._can_act():
+            self.before_use()
+
+    @contextlib.contextmanager
+    def forked(self) -> Iterator[None]:
+        caller = self._caller()
+        own_seed = self._waiting.get(caller)
+        self._forks.append(fork := _Fork(caller, self._waiting_seed(caller)))
+        try:
+            if self._can_act():
+                self.before_use()
+            yield
+        finally:
+            self._forks.remove(fork)
+            if fork.state is not None:
+                _seeds().set_state(fork.state)
+            elif own_seed is not None:
+                self._waiting[fork.thread] = own_seed
+            elif fork.seed is not None and fork.thread is not caller:
+                self._waiting[fork.thread] = fork.seed
+            else:
+                self._waiting.pop(fork.thread, None)
 
 
 follower = _Follower()
@@ -96,7 +192,7 @@ follower = _Follower()
 @patch(
     "torch.random:_seed_custom_device",
     When.IMPORT_TORCH,
-    "In an xlax job, `torch.manual_seed` also seeds the XLA device, as it does a GPU",
+    "`torch.manual_seed` also seeds the XLA device, as it does a GPU",
     "seed",
 )
 def _seed(original: Callable[[int], None], seed: int) -> None:
@@ -107,7 +203,7 @@ def _seed(original: Callable[[int], None], seed: int) -> None:
 @patch(
     "torch.random:fork_rng",
     When.IMPORT_TORCH,
-    "Keeps `torch.manual_seed` in its block from changing the XLA device's later draws",
+    "Also restores the XLA device's random state, where it would restore a GPU's",
     "devices enabled _caller _devices_kw device_type",
 )
 def _fork_rng(
@@ -117,15 +213,11 @@ def _fork_rng(
     *args: Any,
     **kwargs: Any,
 ) -> Iterator[None]:
-    if not enabled or len(args) > 2 or "device_type" in kwargs or not follower.is_active():
+    forks_xla = enabled and len(args) <= 2 and "device_type" not in kwargs
+    if forks_xla and devices is not None:
+        # torch would take the devices for GPUs.
+        devices = list(devices)
+        forks_xla = bool(devices) and follower.is_on and not torch.cuda.is_available()
+        devices = [] if forks_xla else devices
+    with follower.forked() if forks_xla else contextlib.nullcontext():
         yield from original(devices, enabled, *args, **kwargs)
-        return
-    only_cpu = devices is not None and not (devices := list(devices))
-    state = get_rng_state() if is_initialized() and not only_cpu else None
-    was_paused, follower.is_paused = follower.is_paused, state is None
-    try:
-        yield from original(devices, enabled, *args, **kwargs)
-    finally:
-        follower.is_paused = was_paused
-        if state is not None:
-            set_rng_state(state)

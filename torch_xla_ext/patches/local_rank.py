@@ -63,7 +63,6 @@ for _name in [
     "new_empty_strided.default",
     "full.default",
     "linspace.default",
-    "randperm.default",
 ]:
     patch(f"torch:ops.aten.{_name}", When.FIRST_USE, WHY, how=_factory)(_create)
 

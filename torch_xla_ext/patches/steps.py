@@ -1,9 +1,8 @@
-"""Tells the scheduler what else happens in a step: `xm` collectives, seeding, and its end."""
+"""Tells the scheduler what else happens in a step: `xm` collectives, and its end."""
 
 from collections.abc import Callable
 from typing import Any
 
-from torch_xla_ext._compat import xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.patching.registry import When, patch, rebind
@@ -32,37 +31,17 @@ for _name in [
     patch(f"torch_xla:_XLAC._xla_{_name}", When.FIRST_GROUP, _WHY, how=rebind)(_collective)
 
 
-_SEEDS = "Keeps random numbers the same wherever xlax cuts the graph"
-
-
 @patch(
     "torch_xla:_XLAC._xla_step_marker",
     When.FIRST_USE,
-    f"{_SEEDS}, and notes that the fused collectives are now in flight",
+    "Notes that the fused collectives are now in flight",
     how=rebind,
 )
 @opaque
 def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     with scheduler.launching:
-        scheduler.seeds.restore_base()
         token = scheduler.pending_token()
         original(*args, **kwargs)
-        scheduler.seeds.note_new_base()
     scheduler.note_launch(token)
     scheduler.end_step()
     in_flight.count_step()
-
-
-@patch("torch_xla:_XLAC._xla_set_rng_seed", When.FIRST_USE, _SEEDS, how=rebind)
-@opaque
-def _set_seed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    original(*args, **kwargs)
-    scheduler.seeds.note_new_base()
-    scheduler.seeds.shared = xla.get_seed("")
-
-
-@patch("torch_xla:_XLAC._get_base_seed_as_tensor", When.FIRST_USE, _SEEDS, how=rebind)
-@opaque
-def _base_seed(original: Callable[..., Any], device: str) -> Any:
-    scheduler.seeds.restore_base()
-    return original(device)

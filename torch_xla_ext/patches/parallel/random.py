@@ -4,25 +4,20 @@ torch gives each shard an offset into one Philox stream. XLA's generator has onl
 operator takes the next of a sequence of seeds that the ranks share, and mixes in the shard's index.
 """
 
-import hashlib
-import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from torch_xla_ext.device.random import follower
 from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.schedule.seeds import State, mix
 
 _Original = Callable[..., Any]
 _TRACKER = "torch.distributed.tensor._random:OffsetBasedRNGTracker"
 _WHY = "Gives the replicas of an XLA DTensor the same random values, and its shards different ones"
-
-
-def _mix(seed: int, number: int) -> int:
-    digest = hashlib.blake2b(struct.pack("<QQ", seed, number), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
 
 
 def _shard_number(spec: Any) -> int:
@@ -42,10 +37,11 @@ def _start(
     if device_mesh.device_type != "xla":
         return original(tracker, device_mesh, run_state_sync)
     tracker._device, tracker._use_distribute_region = torch.device("xla"), True
-    shared = [scheduler.seeds.state()[2]]
+    follower.before_use()
+    shared = [scheduler.seeds.state().shared]
     if run_state_sync:  # As on GPUs, all ranks start from the state of rank 0.
         dist.broadcast_object_list(shared, 0)
-    scheduler.seeds.shared = shared[0]
+    scheduler.seeds.shared = scheduler.seeds.first_shared = shared[0]
 
 
 @patch(f"{_TRACKER}._distribute_region", When.FIRST_GROUP, _WHY, "self spec generator")
@@ -59,14 +55,15 @@ def _draw(
     if not (on_xla and tracker.distribute_region_enabled):  # A process has only one tracker.
         yield
         return
-    base, running, shared = scheduler.seeds.state()
+    follower.before_use()
+    state = scheduler.seeds.state()
     if generator is None:
-        seed, shared = shared, _mix(shared, 0)
+        seed, state = state.shared, state._replace(shared=mix(state.shared, 0))
     else:
         seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
-    seed = _mix(seed, 1 + _shard_number(spec))
-    scheduler.seeds.set_state(seed, seed, shared)
+    seed = mix(seed, 1 + _shard_number(spec))
+    scheduler.seeds.set_state(State(seed, seed, state.shared))
     try:
         yield
     finally:
-        scheduler.seeds.set_state(base, running, shared)
+        scheduler.seeds.set_state(state)
