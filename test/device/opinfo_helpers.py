@@ -46,6 +46,10 @@ NO_ONE_ANSWER = {
 }
 # Among equal values these may return any one's index, so their samples must have no equal values.
 ANY_OF_EQUALS = r"sort|argsort|topk|kthvalue"
+# These get no NaN and no infinities, for which their results are undefined.
+ONLY_PLAIN_VALUES = (
+    r"linalg\..*|lu.*|svd.*|pca_lowrank|qr|cholesky.*|pinverse|byte|char|short|int|long"
+)
 
 
 def tensors(tree):
@@ -144,8 +148,25 @@ def _with_out(op):
     return call
 
 
+def _harder(op, dtype, arguments):
+    """The same call with what PyTorch's samples lack: NaN, infinities and a second dtype."""
+    (x, *rest), kwargs = arguments
+    if not isinstance(x, torch.Tensor) or re.fullmatch(ONLY_PLAIN_VALUES, op.name):
+        return
+    if dtype == x.dtype == torch.float32 and x.numel() > 2:
+        places = torch.arange(x.numel()).reshape(x.shape)
+        yield "with NaN", ((x.where(places != 1, -torch.nan), *rest), kwargs)
+        infinities = x.where(places != 1, torch.inf).where(places != 2, -torch.inf)
+        yield "with infinities", ((infinities, *rest), kwargs)
+        if not re.fullmatch(ANY_OF_EQUALS, op.name):
+            yield "of -inf", ((torch.full_like(x, -torch.inf), *rest), kwargs)
+    elif like := [i for i, y in enumerate(rest) if getattr(y, "dtype", None) == dtype]:
+        rest[like[-1]] = rest[like[-1]].to(torch.int64 if dtype == torch.bool else torch.float32)
+        yield "with two dtypes", ((x, *rest), kwargs)
+
+
 def _calls(op, dtype, count):
-    """{label: (function, arguments)}: the samples, and one of them in place and with `out=`."""
+    """{label: (function, arguments)}: the samples, and a few variants of one of them."""
     torch.manual_seed(0)
     graded = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     samples = op.sample_inputs("cpu", dtype, requires_grad=graded and dtype.is_floating_point)
@@ -153,13 +174,15 @@ def _calls(op, dtype, count):
     if count and len(samples) > count:
         samples = [samples[(2 * i + 1) * len(samples) // (2 * count)] for i in range(count)]
     calls = {str(index): (op, ((s.input, *s.args), s.kwargs)) for index, s in samples}
-    if whole := [index for index, s in samples if not s.broadcasts_input]:
+    whole = [(index, s) for index, s in samples if not s.broadcasts_input]
+    if whole := [index for index, s in whole if sum(map(torch.numel, tensors(s.input))) > 2]:
         label = str(whole[len(whole) // 2])
         plain = tree_map_only(torch.Tensor, torch.Tensor.detach, calls[label][1])
-        if op.inplace_variant:
+        if op.inplace_variant and (dtype.is_floating_point or not op.promotes_int_to_float):
             calls[f"{label} in place"] = op.inplace_variant, plain
         if op.supports_out:
             calls[f"{label} out="] = _with_out(op), plain
+        calls |= {f"{label} {how}": (op, given) for how, given in _harder(op, dtype, plain)}
     return calls
 
 

@@ -105,3 +105,17 @@ def arguments(operator: Any) -> list[tuple[str, str]]:
 
 def outputs(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments if each.is_out]
+
+
+def signature(operator: Any) -> str:
+    """An overload's schema without its name."""
+    return "".join(str(operator._schema).partition("(")[1:])
+
+
+def generic_kernel(operator: Any) -> Callable[..., Any]:
+    return functools.partial(operator._op_dk, DispatchKey.CompositeExplicitAutograd)
+
+
+def recording_kernel(operator: Any) -> Callable[..., Any]:
+    """The kernel that records an overload's gradient on any device, and then calls the device's."""
+    return functools.partial(operator._op_dk, DispatchKey.Autograd)

@@ -111,3 +111,24 @@ def lowered(operator: Any, dtypes: Any, *args: Any, **kwargs: Any) -> Any:
     device = next(x.device for x in args if isinstance(x, torch.Tensor) and x.is_xla)
     outputs = [torch.empty((), dtype=dtype, device=device) for dtype in dtypes]
     return form(*args, **kwargs, **dict(zip(names, outputs, strict=True)))
+
+
+def generic(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run torch's kernel for any device, of an overload for which torch_xla has none."""
+    return autograd.generic_kernel(operator)(*args, **kwargs)
+
+
+_twins = torch.library.Library("xlax_cpu", "DEF")
+
+
+def run_on_cpu(names: str, why: str) -> None:
+    """Make the overloads fall back to the CPU, as those do that torch_xla has no kernel for.
+
+    A kernel cannot be removed, so each gets a twin that has only a CPU kernel. If we made the
+    copies ourselves, `torch.compile` would take the result for a constant.
+    """
+    for name in names.split():
+        operator, twin = _overload(name), name.replace(".", "_")
+        _twins.define(twin + autograd.signature(operator))
+        _twins.impl(twin, operator, "CPU")
+        _declare(name, why, getattr(torch.ops.xlax_cpu, twin).default)

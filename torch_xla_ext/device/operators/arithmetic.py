@@ -1,0 +1,187 @@
+"""Operators that work element by element."""
+
+from typing import Any
+
+import torch
+import torch_xla.core.xla_op_registry as xor
+from torch import Tensor
+
+from torch_xla_ext.device.operators.dtypes import (
+    as_tensor,
+    as_tensors,
+    cast,
+    common,
+    device_of,
+    floating,
+    is_integral,
+    wide,
+)
+from torch_xla_ext.device.operators.kernels import correct, correct_each, lowered
+
+aten = torch.ops.aten
+_PROMOTES = "Gives operands of different dtypes, and Python numbers, the dtype that the CPU does"
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _compare(operator: Any, x: Any, y: Any) -> Tensor:
+    return lowered(operator.overloadpacket.Tensor, torch.bool, *as_tensors(common(x, y), x, y))
+
+
+for _name in _COMPARISONS:
+    correct_each(f"{_name}.Tensor {_name}.Scalar", _PROMOTES)(_compare)
+
+
+@correct_each("maximum minimum bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor", _PROMOTES)
+@correct_each("bitwise_left_shift.Tensor bitwise_right_shift.Tensor", _PROMOTES)
+def _in_common_dtype(operator: Any, x: Any, y: Any) -> Tensor:
+    dtype = common(x, y)
+    return lowered(operator, dtype, *as_tensors(dtype, x, y))
+
+
+@correct_each("asin atan2 xlogy.Tensor", _PROMOTES)
+def _in_floating_dtype(operator: Any, *operands: Any) -> Tensor:
+    dtype = floating(common(*operands))
+    return lowered(operator, dtype, *as_tensors(dtype, *operands))
+
+
+@correct("where.self", _PROMOTES)
+def _where(condition: Tensor, x: Any, y: Any) -> Tensor:
+    dtype = common(x, y)
+    device = device_of(condition, x, y)
+    operands = [(condition, condition.dtype), (x, dtype), (y, dtype)]
+    return lowered(aten.where.self, dtype, *[as_tensor(*each, device) for each in operands])
+
+
+@correct_each("addcmul addcdiv", "Computes in float32 for half precision, where it overflowed")
+def _add_scaled(operator: Any, x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
+    dtype = x.dtype if x.dtype == y.dtype == z.dtype else common(x, y, z)
+    return cast(
+        lowered(operator, wide(dtype), *as_tensors(wide(dtype), x, y, z), value=value), dtype
+    )
+
+
+_CLAMPS = "Keeps infinities, and gives a float for integers with a float bound"
+
+
+@correct("clamp clamp.Tensor", _CLAMPS)
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    bounds = [(aten.maximum.default, low), (aten.minimum.default, high)]
+    if not (bounds := [(limit, bound) for limit, bound in bounds if bound is not None]):
+        raise RuntimeError("torch.clamp: At least one of 'min' or 'max' must not be None")
+    dtype = common(x, *[bound for _, bound in bounds])
+    for limit, bound in bounds:
+        if isinstance(bound, int) and is_integral(dtype) and dtype != torch.bool:
+            bound = min(max(bound, torch.iinfo(dtype).min), torch.iinfo(dtype).max)
+        x = lowered(limit, dtype, *as_tensors(dtype, x, bound))
+    return x
+
+
+correct("clamp_min clamp_min.Tensor", _CLAMPS)(lambda x, low: _clamp(x, low, None))
+correct("clamp_max clamp_max.Tensor", _CLAMPS)(lambda x, high: _clamp(x, None, high))
+
+_DIVIDES = "Divides integers exactly, and does not round a divisor to the other operand's dtype"
+
+
+@correct("div.Tensor div.Scalar", _DIVIDES)
+def _divide(x: Any, y: Any) -> Tensor:
+    dtype = floating(common(x, y))
+    return cast(lowered(aten.div.Tensor, wide(dtype), *as_tensors(wide(dtype), x, y)), dtype)
+
+
+# torch_xla has no operator that divides integers without going through float32.
+_quotient = xor.register("quotient", lambda x, y: x / y.cast(x.shape().dtype))
+
+
+def _overshoots(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Where rounding a quotient down differs from rounding it toward zero."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+@correct("div.Tensor_mode", _DIVIDES)
+def _divide_and_round(x: Any, y: Any, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return _divide(x, y)
+    if rounding_mode not in ("trunc", "floor"):
+        raise RuntimeError(
+            "div expected rounding_mode to be one of None, 'trunc', or 'floor' "
+            f"but found '{rounding_mode}'"
+        )
+    dtype = common(x, y)
+    if rounding_mode == "trunc" and not is_integral(dtype):
+        return _divide(x, y).trunc()
+    x, y = as_tensors(wide(dtype), x, y)
+    rest = torch.fmod(x, y)
+    if is_integral(dtype):
+        operands = [aten.expand_copy(operand, rest.shape) for operand in (x, y)]
+        quotient = cast(_quotient(*operands), dtype)
+        return quotient if rounding_mode == "trunc" else quotient - _overshoots(rest, y).to(dtype)
+    # As in Python, 1 // 0.1 is 9, though 1 / 0.1 is rounded to 10.
+    quotient = ((x - rest) / y).round() - _overshoots(rest, y).to(x.dtype)
+    return cast(torch.where(y == 0, x / y, quotient), dtype)
+
+
+correct("floor_divide", _DIVIDES)(lambda x, y: _divide_and_round(x, y, rounding_mode="floor"))
+
+
+@correct("remainder.Tensor remainder.Scalar", _PROMOTES)
+def _remainder(x: Any, y: Any) -> Tensor:
+    x, y = as_tensors(common(x, y), x, y)
+    rest = torch.fmod(x, y)
+    return torch.where(_overshoots(rest, y), rest + y, rest)
+
+
+_SHIFTS = "Shifts bits, where torch_xla divides by a power of two and so rounds negatives up"
+for _name, _shift in [("l", aten.bitwise_left_shift), ("r", aten.bitwise_right_shift)]:
+    correct(f"__{_name}shift__.Tensor __{_name}shift__.Scalar", _SHIFTS)(_shift)
+
+
+@correct("pow.Tensor_Tensor pow.Scalar", "Gives the powers of -1, 0 and 1 for any integer exponent")
+def _power(base: Any, exponent: Any) -> Tensor:
+    dtype = common(base, exponent)
+    base, exponent = as_tensors(dtype, base, exponent)
+    if not is_integral(dtype):
+        return lowered(aten.pow.Tensor_Tensor, dtype, base, exponent)
+    # XLA looks only at an exponent's lowest six bits. Beyond them, any other base overflows.
+    is_plain = (exponent >= 0) & (exponent < 64)
+    exponent = torch.where(is_plain, exponent, (exponent & 1) + 2)
+    base = base * (is_plain | (base.abs() == 1))
+    return lowered(aten.pow.Tensor_Tensor, dtype, base, exponent)
+
+
+@correct("log2", "Is exact for powers of two, so that rounding it gives their exponent")
+def _log2(x: Tensor) -> Tensor:
+    dtype = floating(x.dtype)
+    x = cast(x, wide(dtype))
+    estimate = lowered(aten.log2.default, x.dtype, x)
+    if dtype.is_complex:
+        return estimate
+    nearest = estimate.round()
+    return cast(torch.where(2**nearest == x, nearest, estimate), dtype)
+
+
+@correct("logit", "Clamps to `eps` first, where torch_xla gives NaN outside of [0, 1]")
+def _logit(x: Tensor, eps: float | None = None) -> Tensor:
+    dtype = floating(x.dtype)
+    x = cast(x, wide(dtype))
+    if eps is not None and eps >= 0:
+        x = torch.where(x < eps, eps, x.clamp(max=1 - eps))
+    return cast((x / (1 - x)).log(), dtype)
+
+
+@correct("nan_to_num", "Replaces the infinities of bfloat16")
+def _nan_to_num(
+    x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None
+) -> Tensor:
+    if is_integral(x.dtype):
+        return x.clone()
+    if x.is_complex():
+        parts = _nan_to_num(aten.view_as_real_copy(x), nan, high, low)
+        return aten.view_as_complex_copy(parts)
+    largest = torch.finfo(x.dtype).max
+    high, low = largest if high is None else high, -largest if low is None else low
+    return lowered(aten.nan_to_num.default, x.dtype, x, nan, high, low)
+
+
+@correct("isneginf", "Is false for integers, where torch_xla takes the lowest one for -inf")
+def _is_minus_infinity(x: Tensor) -> Tensor:
+    return torch.zeros_like(x, dtype=torch.bool) if is_integral(x.dtype) else x == -torch.inf

@@ -1,0 +1,22 @@
+"""Linear algebra."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_xla_ext.device.operators.kernels import correct, lowered, run_on_cpu
+
+aten = torch.ops.aten
+
+run_on_cpu("_linalg_svd", "Runs on the CPU, since torch_xla mixes up the matrices of a batch")
+run_on_cpu(
+    "linalg_inv_ex _linalg_slogdet",
+    "Runs on the CPU, since torch_xla does not notice that a matrix is singular",
+)
+
+
+@correct("baddbmm", "Ignores the first operand if `beta` is 0, even where that is NaN")
+def _add_products(x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    x = torch.zeros_like(x) if beta == 0 else x
+    return lowered(aten.baddbmm.default, x.dtype, x, left, right, beta=beta, alpha=alpha)

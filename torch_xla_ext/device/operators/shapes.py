@@ -1,0 +1,86 @@
+"""Operators that only move elements."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_xla_ext._compat import autograd
+from torch_xla_ext.device.operators.kernels import correct, decompose, lowered
+from torch_xla_ext.patching.kernels import autograd_kernel
+from torch_xla_ext.patching.registry import When, patch
+
+aten = torch.ops.aten
+Sizes = Sequence[int]
+_DIAGONALS = "Takes the right diagonal of a tensor with three or more dimensions"
+
+
+def _matrices_last(x: Tensor, first: int, second: int) -> list[int]:
+    dims = range(x.dim())
+    pair = [dims[first], dims[second]]
+    return [dim for dim in dims if dim not in pair] + pair
+
+
+@correct("diagonal_copy", _DIAGONALS)
+def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+    matrices = aten.permute_copy(x, _matrices_last(x, first, second))
+    return lowered(aten.diagonal_copy.default, x.dtype, matrices, offset, -2, -1)
+
+
+@correct("diagonal_scatter", _DIAGONALS)
+def _with_diagonal(
+    x: Tensor, values: Tensor, offset: int = 0, first: int = 0, second: int = 1
+) -> Tensor:
+    order = _matrices_last(x, first, second)
+    matrices = aten.permute_copy(x, order)
+    matrices = lowered(aten.diagonal_scatter.default, x.dtype, matrices, values, offset, -2, -1)
+    return aten.permute_copy(matrices, [order.index(dim) for dim in range(x.dim())])
+
+
+def _strided(
+    operator: Any, x: Tensor, size: Sizes, stride: Sizes, offset: int | None = None
+) -> Any:
+    """Without an offset, torch_xla takes two shortcuts, and a view of another rank avoids both.
+
+    It starts at the first element of the tensor that `x` is a slice of, and it takes strides that
+    it does not understand for those of a slice.
+    """
+    if autograd.is_real(x) and x.numel() and not offset:
+        x = x.view(x.shape if tuple(stride) == x.stride() else [1] * (len(size) + 1) + [-1])
+    return autograd.recording_kernel(operator)(x, size, stride, offset)
+
+
+for _name in ("as_strided", "as_strided_copy"):
+    patch(
+        f"torch:ops.aten.{_name}.default",
+        When.IMPORT_TORCH_XLA,
+        "Reads the elements that the strides name, from the start of a slice too",
+        "self size stride storage_offset",
+        how=autograd_kernel,
+    )(functools.partial(_strided, getattr(aten, _name).default))
+
+
+@correct("as_strided_scatter", "Writes the elements that the strides name")
+def _with_strided(
+    x: Tensor, values: Tensor, size: Sizes, stride: Sizes, offset: int | None = None
+) -> Tensor:
+    flat, offset = aten.view_copy(x, [-1]), offset or 0
+    order = sorted(range(len(size)), key=lambda dim: -stride[dim])
+    places = torch.empty(x.numel(), device="meta").as_strided(size, stride, offset)
+    if places.permute(order).is_contiguous():
+        values = aten.view_copy(aten.permute_copy(values, order), [-1])
+        flat = flat.slice_scatter(values, 0, offset, offset + len(values)) if len(values) else flat
+    else:
+        places = torch.arange(x.numel(), device="cpu").as_strided(size, stride, offset)
+        flat = flat.index_put((places,), values)
+    return aten.view_copy(flat, x.shape)
+
+
+@correct("roll", "Takes an empty tensor, where torch_xla crashes")
+def _roll(x: Tensor, *args: Any) -> Tensor:
+    return lowered(aten.roll.default, x.dtype, x, *args) if x.numel() else x.clone()
+
+
+decompose("_chunk_cat", "Gives the chunks, where torch's kernel leaves zeros")
