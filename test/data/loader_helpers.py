@@ -19,6 +19,10 @@ def sharded(data, batch_size=2, **settings):
     return ShardedDeviceLoader(DataLoader(data, batch_size, **settings), "xla")
 
 
+def own_part(data, batch_size=2, **settings):
+    return ShardedDeviceLoader(DataLoader(data, batch_size, **settings), "xla", sharded=True)
+
+
 def everyones(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)

@@ -5,7 +5,6 @@ import random
 import threading
 import time
 import types
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +28,8 @@ from harness import on_shared_ranks
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::UserWarning")]
 
 
-def gathered(loader, results=lambda batch: batch.tolist()):
-    loader = ShardedDeviceLoader(loader, "xla")
+def gathered(loader, results=lambda batch: batch.tolist(), **options):
+    loader = ShardedDeviceLoader(loader, "xla", **options)
     return [each for batch in loader for each in loader.gather(results(batch))]
 
 
@@ -91,17 +90,18 @@ def test_shards_that_do_not_say_so_are_not_split_again(rank, world):
         DataLoader(dict(enumerate(part)), 2),
         DataLoader(Loaded(part, augmented), 2, collate_fn=firsts, num_workers=1),
     ):
-        with pytest.warns(UserWarning, match="hold different data"):
-            assert sorted(gathered(loader)) == list(range(8))
+        with pytest.raises(ValueError, match=r"hold different data.* sharded=True"):
+            gathered(loader)
+        assert sorted(gathered(loader, sharded=True)) == list(range(8))
 
 
 @on_shared_ranks()
-def test_the_same_samples_in_another_order_are_all_read(rank, world):
+def test_the_same_samples_in_another_order_are_refused(rank, world):
     order = list(range(8))[:: -1 if rank else 1]
     stream = Generated(lambda: iter(order[2:6] + order[:2] + order[6:]))
     for data in (order, Subset(range(8), order), Loaded(order), stream):
-        with pytest.warns(UserWarning, match="in different orders"):
-            assert sorted(gathered(DataLoader(data, 2))) == sorted(order * 2)
+        with pytest.raises(ValueError, match="in different orders"):
+            gathered(DataLoader(data, 2))
 
 
 @on_shared_ranks()
@@ -140,16 +140,31 @@ def test_a_sampler_with_a_private_generator_follows_rank_0(rank, world):
 
 
 @on_shared_ranks()
-def test_a_sampler_that_cannot_be_copied_is_split_with_a_warning(rank, world):
-    with pytest.warns(UserWarning, match="cannot tell .* a copy of the sampler raised TypeError"):
-        assert gathered(DataLoader(range(9), 2, sampler=(i for i in range(9)))) == list(range(9))
+def test_a_sampler_that_cannot_be_copied_needs_the_argument(rank, world):
+    loader = DataLoader(range(9), 2, sampler=(i for i in range(9)))
+    with pytest.raises(ValueError, match=r"a copy of the sampler raised TypeError.* sharded=False"):
+        gathered(loader)
+    assert gathered(loader, sharded=False) == list(range(9))
 
 
 @on_shared_ranks()
-def test_samples_that_change_are_split_with_a_warning(rank, world):
-    noisy = Loaded(range(9), lambda i: i + np.random.default_rng().random() / 2)
-    with pytest.warns(UserWarning, match="cannot tell .* the samples change"):
-        assert list(map(int, gathered(DataLoader(noisy, 2)))) == list(range(9))
+def test_samples_that_change_need_the_argument(rank, world):
+    def noisy(i):
+        return i + np.random.default_rng().random() / 2
+
+    for load, collate in ((noisy, None), (lambda i: (noisy(i), "the same label"), firsts)):
+        loader = DataLoader(Loaded(range(9), load), 2, collate_fn=collate)
+        with pytest.raises(ValueError, match=r"the samples change.* sharded=False"):
+            gathered(loader)
+        assert list(map(int, gathered(loader, sharded=False))) == list(range(9))
+
+
+@on_shared_ranks()
+def test_a_sample_that_fails_does_not_hide_that_the_others_differ(rank, world):
+    with pytest.raises(ValueError, match="hold different data"):
+        gathered(DataLoader(Loaded(range(rank, 16, world), lambda i: i // i * i), 2))
+    with pytest.raises(ValueError, match="a trial of the data set raised ZeroDivisionError"):
+        gathered(DataLoader(Loaded(range(8), lambda i: i // 0), 2))
 
 
 @on_shared_ranks()
@@ -253,21 +268,18 @@ def test_a_distributed_sampler_is_undone_in_any_loader(rank, world):
 
 
 @pytest.mark.parametrize(
-    ("skip", "collate", "expected", "text"),
-    [(1, None, [4, 5, 6, 0], "may keep it"), (0, torch.tensor, list(range(7)), "sorts")],
+    ("skip", "collate", "text"),
+    [(1, None, "other batches"), (0, torch.tensor, "may have sorted")],
     ids=["resumed", "own collate_fn"],
 )
 @on_shared_ranks()
-def test_the_padded_rank_warns_if_its_padding_is_in_doubt(
-    rank, world, skip, collate, expected, text
-):
+def test_gathering_raises_if_the_padding_is_in_doubt(rank, world, skip, collate, text):
     sampler = DistributedSampler(range(7), shuffle=False)
     loader = Own(range(7), 2, sampler=sampler, collate_fn=collate)
     loader.skip = skip
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert gathered(loader) == expected
-    assert sum(text in str(each.message) for each in caught) == rank
+    with pytest.raises(ValueError if rank else CollectiveError, match=text):
+        gathered(loader)
+    assert len(list(ShardedDeviceLoader(loader, "xla"))) == 2 - skip  # Training needs no gather.
 
 
 @on_shared_ranks()

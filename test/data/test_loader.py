@@ -32,8 +32,6 @@ from loader_helpers import (
     sharded,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:The ranks hold different data")
-
 
 @on_ranks()  # Its persistent workers outlive it.
 def test_workers_and_collate_fn_are_kept(rank, world):

@@ -18,7 +18,7 @@ from loader_helpers import (
     sharded,
 )
 
-pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error:The ranks hold different data")]
+pytestmark = pytest.mark.quick
 
 
 Pair = collections.namedtuple("Pair", "double texts")
@@ -145,9 +145,10 @@ def test_a_square_result_needs_dim(rank, world):
 
 
 @on_shared_ranks()
-def test_the_result_of_a_square_batch_follows_batchdim(rank, world):
+def test_the_result_of_a_square_batch_needs_its_dim(rank, world):
     loader = time_major(4, 2, 2)
     for batch in loader:
         same(loader.gather(batch), [[0, 1, 2, 3]] * 2)
-        with pytest.warns(UserWarning, match="It takes 1, as in the batch"):
-            same(loader.gather(batch.cpu() + 1), [[1, 2, 3, 4]] * 2)
+        with pytest.raises(ValueError, match="Pass dim=1 or dim=0"):
+            loader.gather(batch.cpu() + 1)
+        same(loader.gather(batch.cpu() + 1, dim=1), [[1, 2, 3, 4]] * 2)

@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -26,11 +25,12 @@ from loader_helpers import (
     SizedNumbers,
     epoch,
     everyones,
+    own_part,
     seed,
     sharded,
 )
 
-pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error:The ranks hold different data")]
+pytestmark = pytest.mark.quick
 
 
 def split_over_workers(worker):
@@ -160,16 +160,16 @@ def test_a_distributed_sampler_is_left_alone(rank, world):
 
 
 @on_shared_ranks(3)
-def test_data_that_differs_between_ranks_is_left_alone(rank, world):
+def test_data_that_differs_between_ranks_must_be_called_sharded(rank, world):
     part = range(rank, 12, world)
     for data, sampler in (
         (list(part), None),
         (Subset(Computed(12, int), part), None),
         (range(12), SubsetRandomSampler(part)),
     ):
-        with pytest.warns(UserWarning, match="hold different data"):
-            loader = sharded(data, sampler=sampler)
-        mine, gathered = epoch(loader)
+        with pytest.raises(ValueError, match=r"hold different data.* sharded=True"):
+            sharded(data, sampler=sampler)
+        mine, gathered = epoch(own_part(data, sampler=sampler))
         assert (sorted(itertools.chain(*mine)), sorted(gathered)) == (list(part), list(range(12)))
 
 
@@ -187,18 +187,16 @@ def test_declared_uneven_shards_take_the_same_steps(rank, world):
 @on_shared_ranks(3)
 def test_undeclared_uneven_shards_take_the_same_steps(rank, world):
     part, expected = SHARDS[rank], STEPS[rank]
-    warnings.filterwarnings("ignore", "The ranks hold different data")
     for data, workers in ((part, 0), (Numbers(part), 0), (Numbers(part), 1)):
-        loader = sharded(data, num_workers=workers)
+        loader = own_part(data, num_workers=workers)
         for _ in range(2):
             assert epoch(loader) == (expected, [0, 1, 5, 6, 2, 3, 7, 4])
-    assert len(sharded(part)) == 3
+    assert len(own_part(part)) == 3
 
 
 @on_shared_ranks(3)
 def test_drop_last_ends_with_the_shortest_shard(rank, world):
-    warnings.filterwarnings("ignore", "The ranks hold different data")
-    loader = sharded(range(2 * rank + 3), drop_last=True)
+    loader = own_part(range(2 * rank + 3), drop_last=True)
     assert (len(loader), epoch(loader)[0]) == (1, [[0, 1]])
 
 

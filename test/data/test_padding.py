@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset
 from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 
 from harness import on_shared_ranks, same
-from loader_helpers import Computed, Numbers, everyones, gathered, seed, sharded
+from loader_helpers import Computed, Numbers, everyones, gathered, own_part, seed, sharded
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -193,16 +193,16 @@ class Table:
 
 @on_shared_ranks()
 def test_a_data_set_may_fetch_columns(rank, world):
-    def ids(data, **settings):
-        return gathered(sharded(data, 4, collate_fn=dict, **settings), lambda b: b["id"].cpu())
+    def ids(data, wrap=sharded, **settings):
+        return gathered(wrap(data, 4, collate_fn=dict, **settings), lambda b: b["id"].cpu())
 
     table = Table(range(15))
     assert ids(table) == list(range(15))
     assert ids(table, sampler=DistributedSampler(table, shuffle=False)) == list(range(15))
-    with pytest.warns(UserWarning, match="hold different data"):
-        assert sorted(ids(Table(range(rank, 16, world)))) == list(range(16))
-    with pytest.warns(UserWarning, match="hold different data"):
-        assert sorted(ids(Table(range(rank, 13, world)))) == list(range(13))
+    for count in (16, 13):
+        with pytest.raises(ValueError, match="hold different data"):
+            ids(Table(range(rank, count, world)))
+        assert sorted(ids(Table(range(rank, count, world)), own_part)) == list(range(count))
 
 
 @on_shared_ranks()

@@ -12,11 +12,11 @@ import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader, DistributedSampler
 
 from torch_xla_ext import CollectiveError, ShardedDeviceLoader
+from torch_xla_ext.data import autodetect
+from torch_xla_ext.patching.registry import replaced
 
 from harness import on_ranks, on_shared_ranks, run_ranks, shared_dir
 from loader_helpers import Computed, Numbers, everyones, gathered, seed, sharded
-
-pytestmark = pytest.mark.filterwarnings("ignore:The ranks hold different data")
 
 
 class Drawing:
@@ -166,9 +166,14 @@ def test_a_stream_that_was_found_to_be_sharded_resumes(rank, world, workers):
     def make():
         return sharded(Numbers(own(range(30)), random.randrange), num_workers=workers)
 
+    with pytest.raises(ValueError, match="hold different data"):
+        gathered(make())
     before = make()
-    for _ in range(2):  # It is read in another way once it is known to be sharded.
-        first, state = gathered(before, steps=2), saved(before)
+    for epoch in range(2):  # It is read in another way once it is known to be sharded.
+        # As it was when a stream that differed counted as sharded, and such positions were saved.
+        with replaced(autodetect, "refuse_different_data", lambda: None):
+            first, state = gathered(before, steps=2), saved(before)
+        assert state["epoch"] == epoch
         for after in (make(), before):
             after.load_state_dict(state)
             assert sorted(first + gathered(after)) == list(range(30))

@@ -1,6 +1,6 @@
 """Everything that the loader guesses from the user's values. Prefer a plain rule to a new guess.
 
-- `is_sharded`: whether a loader already gives each rank its own part of the data.
+- `is_sharded`: whether a loader already gives each rank its own part. In doubt it raises.
 - `count_rows`: the size of a batch that was collated elsewhere.
 - `Layout` and `ResultReader`: which parts of a result run over the samples.
 """
@@ -10,9 +10,8 @@ import dataclasses
 import functools
 import heapq
 import itertools
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -45,6 +44,8 @@ _RANK_AND_COUNT = (
 # How much is compared: items in memory, samples that a data set must load, indices of a sampler.
 _ITEMS, _SAMPLES, _INDICES = 32, 8, 100_000
 _SEED = 0
+# In the place of a digest. The error belongs to the step that needs that sample.
+_FAILED = b""
 
 # For each field of a sample, its digests in some samples. None if it changes from read to read.
 _Fields = dict[str, tuple[bytes | None, ...] | None]
@@ -111,7 +112,10 @@ def _choices(loader: DataLoader[Any]) -> bytes:
     if not isinstance(sampler, list | tuple):  # It may count epochs, or be readable only once.
         sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
     indices = itertools.chain.from_iterable(sampler) if is_batched else sampler
-    head = [torch_loader.plain_index(index) for index in itertools.islice(indices, _INDICES)]
+    try:
+        head = [torch_loader.plain_index(index) for index in itertools.islice(indices, _INDICES)]
+    except Exception:
+        return _FAILED
     return digests.digest(_as_set(head))
 
 
@@ -132,8 +136,23 @@ def _digest_fields(fetched: Any) -> dict[str, bytes]:
     return {repr(key): digests.digest(part) for key, part in fields.items()}
 
 
-def _by_field(rows: list[dict[str, bytes]]) -> _Fields:
-    return {key: tuple(row.get(key) for row in rows) for key in set().union(*rows)}
+def _by_field(rows: list[dict[str, bytes] | None]) -> _Fields:
+    keys = set().union(*filter(None, rows))
+    return {key: tuple(_FAILED if row is None else row.get(key) for row in rows) for key in keys}
+
+
+def _rows(trial: DataLoader[Any]) -> list[dict[str, bytes] | None]:
+    """None for a sample that cannot be loaded. It raises if none can."""
+    rows: list[dict[str, bytes] | None] = []
+    batches, count = iter(trial), len(trial)
+    while len(rows) < count:
+        try:
+            rows.append(next(batches))
+        except Exception:
+            rows.append(None)
+            if rows.count(None) == count:
+                raise
+    return rows
 
 
 def _samples(loader: DataLoader[Any]) -> _Fields:
@@ -152,30 +171,34 @@ def _samples(loader: DataLoader[Any]) -> _Fields:
         persistent_workers=False,
         worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
     )
-    rows = list(trial)
+    rows = _rows(trial)
     first, second = _by_field(rows[: len(keys)]), _by_field(rows[len(keys) :])
     return {key: row if second.get(key) == row else None for key, row in first.items()}
+
+
+def _vary(found: Iterable[bytes | None]) -> bool:
+    return len(set(found) - {_FAILED}) > 1
 
 
 def _samples_differ(everyones: list[_Fields]) -> bool:
     keys = set().union(*everyones)
     steady = [key for key in keys if all(fields.get(key, ()) is not None for fields in everyones)]
-    if not steady:
-        _warn_of_no_evidence("the samples change from one read to the next")
     table = [[fields.get(key) or () for fields in everyones] for key in steady]
     # A field that is the same in all of a rank's samples may only name its host or process.
-    telling = [rows for rows in table if any(len(set(row)) > 1 for row in rows)] or table
-    for rows in telling:
-        differ = [len(set(sample)) > 1 for sample in itertools.zip_longest(*rows)]
+    telling = [rows for rows in table if any(map(_vary, rows))]
+    for rows in telling or table:
+        differ = [_vary(sample) for sample in itertools.zip_longest(*rows)]
         if sum(differ) >= min(2, len(differ)):  # One alone can be a rare augmentation.
             return True
+    if not telling and len(steady) < len(keys):
+        _refuse_to_guess("the samples change from one read to the next")
     return False
 
 
 def _on_all_ranks(
     look: Callable[[DataLoader[Any]], T], loader: DataLoader[Any], group: HostGroup, what: str
 ) -> list[T]:
-    """What each rank sees under one seed. Nothing if one fails: that error belongs to a step."""
+    """What each rank sees under one seed."""
     found = failure = None
     try:
         with randomness.Generators(_SEED).in_use():
@@ -184,8 +207,7 @@ def _on_all_ranks(
         failure = type(error).__name__ + ": " + str(error).strip().rpartition("\n")[2]
     everyones, failures = zip(*group.exchange((found, failure)), strict=True)
     if failure := next(filter(None, failures), None):
-        _warn_of_no_evidence(f"a trial of {what} raised {failure}")
-        return []
+        _refuse_to_guess(f"a trial of {what} raised {failure}")
     return list(everyones)
 
 
@@ -194,12 +216,11 @@ def _differs(loader: Any, group: HostGroup) -> bool:
         return True
     if not torch_loader.has_indices(loader):  # A stream shows it when it is read.
         return False
-    if len(set(_on_all_ranks(_choices, loader, group, "a copy of the sampler"))) > 1:
+    if _vary(_on_all_ranks(_choices, loader, group, "a copy of the sampler")):
         return True
     if all(group.exchange(_is_in_memory(loader.dataset) or length(loader.dataset) == 0)):
         return False
-    samples = _on_all_ranks(_samples, loader, group, "the data set")
-    return bool(samples) and _samples_differ(samples)
+    return _samples_differ(_on_all_ranks(_samples, loader, group, "the data set"))
 
 
 def is_sharded(loader: Any, group: HostGroup) -> bool:
@@ -207,26 +228,22 @@ def is_sharded(loader: Any, group: HostGroup) -> bool:
     if any(group.exchange(declared_shards(loader) > 1)):
         return True
     if group.size > 1 and _differs(loader, group):
-        warn_of_different_data()
-        return True
+        refuse_different_data()
     return False
 
 
-def warn_of_different_data() -> None:
-    warnings.warn(
-        "The ranks hold different data, or hold it in different orders, so ShardedDeviceLoader "
-        "takes the loader as sharded and each rank reads all of its own. If it is sharded, pass "
-        "sharded=True. If not, samples will be repeated: build and shuffle the data from one seed "
-        "on all ranks.",
-        stacklevel=2,
+def refuse_different_data() -> NoReturn:
+    raise ValueError(
+        "The ranks hold different data, or hold it in different orders. If each has its own part, "
+        "pass sharded=True to ShardedDeviceLoader. If not, that would repeat samples: build and "
+        "shuffle the data from one seed on all ranks."
     )
 
 
-def _warn_of_no_evidence(reason: str) -> None:
-    warnings.warn(
+def _refuse_to_guess(reason: str) -> NoReturn:
+    raise ValueError(
         f"ShardedDeviceLoader cannot tell whether the loader is sharded already, since {reason}. "
-        "It splits the data, which loses samples if it is. Pass sharded=True or sharded=False.",
-        stacklevel=2,
+        "Pass sharded=True if each rank has its own part, or sharded=False if each has all of it."
     )
 
 
@@ -346,15 +363,11 @@ class ResultReader:
         inputs = [x for _, x in trees.walk(self._batch, trees.contents) if isinstance(x, Array)]
         if any(array is x for x in inputs):
             return batchdim
-        doubt = (
+        raise ValueError(
             f"gather cannot tell whether the samples of {name}, with the shape "
-            f"{list(array.shape)}, run along dimension {batchdim} (batchdim) or 0."
+            f"{list(array.shape)}, run along dimension {batchdim} (batchdim) or 0. "
+            f"Pass dim={batchdim} or dim=0."
         )
-        advice = f"Pass dim={batchdim} or dim=0."
-        if seen or all(x.shape[: batchdim + 1] != array.shape[: batchdim + 1] for x in inputs):
-            raise ValueError(f"{doubt} {advice}")
-        warnings.warn(f"{doubt} It takes {batchdim}, as in the batch. {advice}", stacklevel=2)
-        return batchdim
 
     def _settle(self, node: Any, name: str, as_samples: bool, as_columns: bool) -> bool:
         if as_samples != as_columns:

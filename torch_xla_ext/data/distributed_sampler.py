@@ -1,7 +1,6 @@
 """Undoes a DistributedSampler, which deals the samples to the ranks in turn and pads the last."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -22,6 +21,9 @@ class Interleaving:
     def __init__(self, sampler: Any, batcher: Any) -> None:
         self._sampler, self._batcher = sampler, batcher
         self.rank, self.replicas = sampler.rank, sampler.num_replicas
+        # Whether a collate_fn that is out of reach may move the padding from the last row.
+        self.may_be_sorted = False
+        self._was_followed = True
 
     def _share(self, rows: int, done: int) -> Share:
         total = len(self._sampler.dataset)
@@ -32,15 +34,22 @@ class Interleaving:
         for step in range(count if self._batcher is None else len(self._batcher)):
             yield self._share(min(size, count - step * size), step * size)
 
-    def warn(self, outcome: str) -> None:
+    def check_padding(self) -> None:
+        """After an epoch, raise if `gather` may have taken the sampler's padding for a sample."""
         count = len(self._sampler)
-        if not self._share(1, count - 1).real:
-            warnings.warn(
-                "The DistributedSampler pads this rank's part with one sample, but the loader "
-                f"does not show where it is, so gather {outcome}. Leave the sampler out, or use a "
-                "plain DataLoader with a batch_size.",
-                stacklevel=2,
-            )
+        if not count or self._share(1, count - 1).real:
+            return
+        if not self._was_followed:
+            cause = "the loader has yielded other batches than the sampler implies"
+        elif self.may_be_sorted and any(0 < share.real < share.rows for share in self.shares()):
+            cause = "the loader's collate_fn may have sorted its batch"
+        else:
+            return
+        raise ValueError(
+            "The DistributedSampler pads this rank's part with one sample, which gather cannot "
+            f"drop for certain, since {cause}. Leave the sampler out, or use a plain DataLoader "
+            "with a batch_size."
+        )
 
     def place(self, batches: Iterable[tuple[T, Share]], skipped: int) -> Iterator[tuple[T, Share]]:
         """Each batch with its place. A subclass of DataLoader may not follow its sampler."""
@@ -52,8 +61,7 @@ class Interleaving:
                 share = Share(found.rows, found.rows * share.real, place)
             follows = follows and share is not None and share.rows == found.rows
             yield batch, share if share and follows else found
-        if not follows or next(shares, None):
-            self.warn("may keep it")
+        self._was_followed = follows and next(shares, None) is None
 
 
 def find(loader: Any) -> Interleaving | None:

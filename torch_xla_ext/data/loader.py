@@ -107,7 +107,7 @@ class ShardedDeviceLoader:
             self._placement = Placement(torch_xla.device() if device.index is None else device)
         self._source = choose_source(loader, self._group, batchdim, sharded)
         self._steps: Steps | None = None
-        self._finished = False
+        self._finished = self._has_gathered = False
         self._step: Step | None = None
         self._position, self._resuming = Position(self._group.size), False
 
@@ -128,6 +128,7 @@ class ShardedDeviceLoader:
                 "gather needs a current batch, but the loader is not being iterated; "
                 "call it inside the loop, on each step's results."
             )
+        self._has_gathered = True
         return self._step.collect(x, dim)
 
     def state_dict(self) -> dict[str, Any]:
@@ -207,7 +208,7 @@ class ShardedDeviceLoader:
             self._source.abandon()
         self._steps, self._step, self._finished = None, None, False
         steps, opened = self._begin()
-        self._steps, self._resuming = steps, False
+        self._steps, self._resuming, self._has_gathered = steps, False, False
         seen: set[Sighting] = set()
         try:
             for count in itertools.count():
@@ -237,6 +238,8 @@ class ShardedDeviceLoader:
                         "leave the loop, and begin a new one."
                     )
             self._end()
+            if self._has_gathered:
+                self._group.attempt(self._source.check_padding)
             torch_xla.sync()
         finally:
             steps.pipeline.stop()

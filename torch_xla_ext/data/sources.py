@@ -100,6 +100,9 @@ class Source:
     def abandon(self) -> None:
         """The last epoch was left before its end."""
 
+    def check_padding(self) -> None:
+        """At the end of an epoch, raise if its shares may have misplaced the padding."""
+
 
 class PreSharded(Source):
     """Each rank has its own data already, and keeps its batches and their order."""
@@ -116,6 +119,10 @@ class PreSharded(Source):
         if None in self._lengths:
             raise TypeError("The loader has no length, since its data set has none.")
         return int((min if self.drop_last else max)(self._lengths))
+
+    def check_padding(self) -> None:
+        if self._interleaving:
+            self._interleaving.check_padding()
 
     def _with_places(self, batches: Iterator[LocalBatch], skipped: int) -> Iterator[LocalBatch]:
         """Tell ready-made batches where a DistributedSampler has put their rows."""

@@ -94,7 +94,7 @@ class PreShardedStream(sources.PreSharded):
                 in_order=loader.in_order,
             )
         elif self._interleaving and torch_loader.has_own_collate(loader):
-            self._interleaving.warn("takes it for the last row, which is wrong if collate_fn sorts")
+            self._interleaving.may_be_sorted = True
 
     def _open(self) -> Iterator[LocalBatch]:
         if self._collated is not None:
@@ -125,8 +125,8 @@ class PreShardedStream(sources.PreSharded):
 class Stream(sources.Source):
     """All ranks read the same items under the same random seed, and each keeps its part.
 
-    If the first items differ all the same, the data set shards itself, and is left alone. That is
-    an error unless it `may_be_sharded`.
+    It is an error if the first items differ all the same. Only a saved position may come from such
+    a stream that was read as sharded, and its checksum then shows whether that holds again.
     """
 
     def __init__(self, loader: Any, group: HostGroup, batchdim: int, may_be_sharded: bool) -> None:
@@ -159,9 +159,9 @@ class Stream(sources.Source):
             seed = randomness.draw_seed(getattr(self._loader, "generator", None))
         seed = self._group.exchange(seed)[0]
         self._generator.manual_seed(seed)
-        return self._read_in_workers(start) if self._in_workers else self._read_here(seed)
+        return self._read_in_workers(start) if self._in_workers else self._read_here(seed, start)
 
-    def _differs(self, digest: bytes | None) -> bool:
+    def _differs(self, digest: bytes | None, start: Start) -> bool:
         digests_of_ranks = self._group.exchange(digest)
         if not self._may_be_sharded:
             self._group.require_equal(
@@ -172,7 +172,8 @@ class Stream(sources.Source):
             )
         if len(set(digests_of_ranks)) == 1:
             return False
-        autodetect.warn_of_different_data()
+        if not start.skip:
+            autodetect.refuse_different_data()
         self._as_pre_sharded()
         return True
 
@@ -192,12 +193,12 @@ class Stream(sources.Source):
             )
         results = iter(self._reader)
         head = self._group.attempt(lambda: list(itertools.islice(results, 1)))
-        if self._differs(head[0][1] if head else None):
+        if self._differs(head[0][1] if head else None, start):
             self._reader = None
             return self._as_pre_sharded().start(start)
         return Epoch(local for local, _ in itertools.chain(head, results))
 
-    def _read_here(self, seed: int) -> Epoch:
+    def _read_here(self, seed: int, start: Start) -> Epoch:
         generators, full = randomness.Generators(seed), self._rows * self._group.size
 
         def all_steps() -> Iterator[list[Any]]:
@@ -211,7 +212,7 @@ class Stream(sources.Source):
         head: list[Any] = self._group.attempt(lambda: next(lent, []))
         must_lend = generators.were_drawn_from or self._group.is_subgroup
         parts = itertools.chain([head], lent if must_lend else steps)
-        if self._differs(digests.digest(head)):  # It may not be readable a second time.
+        if self._differs(digests.digest(head), start):  # It may not be readable a second time.
             take, least = self._collator.take_all, self._rows
             runs: Iterator[list[Any]] = plan.chunks(itertools.chain.from_iterable(parts), least)
         else:
