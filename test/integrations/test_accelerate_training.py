@@ -229,9 +229,23 @@ def test_prepare_leaves_fsdp_shards_alone(rank, world):
     same(next(accelerator.prepare(layer).parameters()), shard)
 
 
-@on_shared_ranks(backend=None, by_ordinal=True)
-def test_clipping_shards_of_a_subgroup_is_refused(rank, world):
-    accelerator = start()
-    layer = accelerator.prepare(sharded_over_one_rank())
-    with pytest.raises(ValueError, match="sharded over all ranks"):
-        accelerator.clip_grad_norm_(layer.parameters(), 1)
+@pytest.mark.parametrize(("prepare_model", "norm_type"), [(True, 2), (False, 2), (False, math.inf)])
+@on_shared_ranks(4, backend=None, env={"MULTICPU_STRICT": 0})
+def test_each_sharding_group_clips_by_the_norm_of_its_model(rank, world, prepare_model, norm_type):
+    accelerator, groups = start(), [[0, 2], [1, 3]]
+    torch.manual_seed(0)
+    whole, layer = nn.Linear(2, 4), nn.Linear(2, 4)
+    layer.load_state_dict(whole.state_dict())
+    whole(torch.cat([inputs(peer) for peer in groups[rank % 2]])).square().mean().backward()
+    norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.1, norm_type)
+
+    layer = XlaFullyShardedDataParallel(
+        layer.to("xla"), sharding_groups=groups, sharding_rank=rank // 2, sharding_world_size=2
+    )
+    layer = accelerator.prepare(layer) if prepare_model else layer
+    accelerator.backward(layer(inputs(rank).to("xla")).square().mean())
+    torch_xla.sync()
+    close(accelerator.clip_grad_norm_(layer.parameters(), 0.1, norm_type), norm)
+    for shard, expected in zip(layer.parameters(), whole.parameters(), strict=True):
+        flat = torch.cat([expected.grad.flatten(), torch.zeros(2 * shard.numel())])
+        close(shard.grad.flatten(), flat.split(shard.numel())[rank // 2])

@@ -174,9 +174,21 @@ def _clip_norm(
     with _clipping(self, parameters) as listed:
         if alone() or not any(map(xla.is_fsdp_shard, listed)):
             return original(self, listed, max_norm, norm_type)
-        clipping.refuse_subgroups(self._models, listed)
         self.unscale_gradients()
         return clipping.clip_norm(listed, max_norm, float(norm_type), group())
+
+
+@patch(
+    "torch_xla.distributed.fsdp:XlaFullyShardedDataParallel._shard_parameters_",
+    When.ACCELERATE,
+    "Notes on each shard which ranks hold the others, for `clip_grad_norm_`",
+    "self params_to_shard",
+    "sharded_params",
+    on_import=True,
+)
+def _shard(original: _Original, self: Any, params_to_shard: Any) -> None:
+    original(self, params_to_shard)
+    clipping.note_holders(self)
 
 
 @patch(
