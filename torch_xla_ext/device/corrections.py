@@ -12,4 +12,5 @@ from torch_xla_ext.device import (  # noqa: F401
     recomputation,
     sampling,
     seeding,
+    spmd_checkpoints,
 )

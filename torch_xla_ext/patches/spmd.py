@@ -1,6 +1,5 @@
 """The functions of torch_xla that go wrong beside a process group under SPMD."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,21 +10,6 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.patching.registry import When, patch
 
 _SPMD_FIRST = "Call xr.use_spmd() before init_process_group."
-
-
-@patch(
-    "torch_xla.experimental.distributed_checkpoint.planners:SPMDSavePlanner.create_global_plan",
-    When.FIRST_GROUP,
-    "The planner drops every copy of a shard that two devices of one process hold",
-    "self all_plans",
-    on_import=True,
-)
-def _plan_each_shard_once(original: Callable[..., Any], planner: Any, all_plans: list[Any]) -> Any:
-    plans = []
-    for plan in all_plans:
-        unique = {item.index: item for item in plan.items}
-        plans.append(dataclasses.replace(plan, items=list(unique.values())))
-    return original(planner, plans)
 
 
 @patch(
