@@ -75,6 +75,19 @@ class _Recomputed:
             return self._function(*args, **kwargs)
 
 
+def _hides_the_device(args: Any, kwargs: Any) -> bool:
+    """torch restores the random state and autocast only for a device that it finds in `args`.
+
+    A function may also reach XLA tensors by keyword, by closure, inside an object or by a move.
+    """
+    tensors = _tensors(args)
+    if not all(tensor.is_cpu for tensor in tensors):
+        return False
+    if _on_xla(kwargs):
+        return True
+    return not torch.cuda.is_initialized() and bool(not tensors or xla.tensors_made())
+
+
 @patch(
     "torch.utils.checkpoint:checkpoint",
     When.IMPORT_TORCH_XLA,
@@ -85,13 +98,11 @@ class _Recomputed:
 def _checkpoint(original: Callable[..., Any], /, function: Any, *args: Any, **kwargs: Any) -> Any:
     if not (xla.runtime_started() and torch.is_grad_enabled()) or torch.compiler.is_compiling():
         return original(function, *args, **kwargs)
-    # torch restores the random state and autocast only for a device that it finds in `args`. The
-    # function may also reach XLA tensors by keyword, by closure or inside an object.
-    names_no_device = all(x.is_cpu for x in _tensors(args)) and not torch.cuda.is_initialized()
-    if not (names_no_device or _on_xla((args, kwargs))):
+    needs_device = _hides_the_device(args, kwargs)
+    if not (needs_device or _on_xla((args, kwargs))):
         return original(function, *args, **kwargs)
     with autograd.without_dispatch_modes():
-        extra = [torch.empty(0, device="xla")] if names_no_device else []
+        extra = [torch.empty(0, device="xla")] if needs_device else []
     recomputed = _Recomputed(function, len(extra))
     result = original(recomputed, *extra, *args, **kwargs)
     gradients, inputs = recomputed.gradients, _tensors((args, kwargs))
