@@ -1,5 +1,6 @@
 """When collectives run: isolated by default, fused in regions, and never twice."""
 
+import inspect
 import io
 import time
 import unittest.mock
@@ -200,6 +201,11 @@ READS = [
     lambda x: x[:1].tolist(),
     lambda x: bool(x > 0),
     lambda x: torch.empty(1).copy_(x),
+    lambda x: torch.zeros(()).add_(x.sum()),
+    lambda x: torch.add(x, 1, out=torch.empty(1)),
+    lambda x: torch.ops.aten._copy_from_and_resize(x, torch.empty(1)),
+    lambda x: torch.ones(9)[x.long()],
+    lambda x: torch.save(x, io.BytesIO()),
     lambda x: x.nonzero(),
     repr,
     lambda x: xm.save(x, io.BytesIO(), master_only=False),
@@ -278,10 +284,45 @@ def test_a_rank_that_waits_elsewhere_launches_what_its_peer_reads(rank, world):
         message,
         dist.destroy_process_group,
     ]:
-        x = funcol.all_reduce(xla(rank + 2), "sum", dist.group.WORLD) * 2
+        with fused():
+            x = funcol.all_reduce(xla(rank + 2), "sum", dist.group.WORLD) * 2
+            if rank == 0:
+                same(x, [10])
+            wait()
+
+
+def reduced_in_backward(x):
+    results, leaf = [], xla(1).requires_grad_()
+    leaf.register_hook(lambda _: results.append(funcol.all_reduce(x, "sum", dist.group.WORLD)))
+    (leaf * 2).sum().backward()
+    return results[0]
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_a_rank_reads_while_its_peer_waits_outside_xlax(rank, world):
+    gloo = dist.new_group(backend="gloo")
+    for reduce in [
+        lambda x: funcol.all_reduce(x, "sum", dist.group.WORLD),
+        lambda x: funcol.all_reduce_coalesced([x, x + 1], "sum", dist.group.WORLD)[0],
+        reduced_in_backward,
+    ]:
+        total = reduce(xla(rank + 2))
         if rank == 0:
-            same(x, [10])
-        wait()
+            same(total * 2, [10])
+        dist.barrier(gloo)
+
+
+@on_ranks(2)
+def test_a_launch_that_no_hook_expects_is_refused_and_loses_nothing(rank, world):
+    x = xla(rank + 1)
+    with fused():
+        dist.all_reduce(x)
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="would run a fused xlax collective on its own"):
+                inspect.unwrap(torch_xla._XLAC._xla_get_cpu_tensors)([x])
+        dist.all_reduce(x)
+    same(x, [6])
 
 
 @on_ranks(2)
@@ -501,14 +542,19 @@ def test_functional_collectives_on_the_host_route(rank, world):
 
 
 @on_ranks(2)
-def test_a_functional_collective_runs_once_and_adds_no_break(rank, world):
+def test_a_functional_all_reduce_runs_once_with_the_work_before_it(rank, world):
     before = executions()
-    x = funcol.all_reduce(xla(rank + 1) * 2, "sum", dist.group.WORLD) + 1
-    assert executions() == before
+    x = funcol.all_reduce(xla(rank + 1) * 2, "sum", dist.group.WORLD)
+    assert executions() == before + 1
     if rank == 0:
-        same(x, [7])
+        same(x, [6])
     torch_xla.sync()
     assert executions() == before + 1
+    with fused():
+        for _ in range(3):
+            x = funcol.all_reduce(x, "sum", dist.group.WORLD) + 1
+    same(x, [55])
+    assert executions() == before + 2
 
 
 @on_ranks(2)

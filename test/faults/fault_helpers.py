@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from torch_xla_ext import CollectiveError
+from torch_xla_ext.transport.device import Device
 
 from harness import same
 
@@ -49,3 +50,15 @@ def stop(how):
     if how == "absent":
         time.sleep(600)
     os.kill(os.getpid(), {"frozen": signal.SIGSTOP, "killed": signal.SIGKILL}[how])
+
+
+def hold_launch(until):
+    """This rank agrees to its next call, but launches it only once `until` returns."""
+    start = Device.start
+
+    def held(*args):
+        Device.start = start
+        until()
+        return start(*args)
+
+    Device.start = held

@@ -17,22 +17,9 @@ import torch_xla.core.xla_model as xm
 from torch_xla_ext import fused
 from torch_xla_ext.backend.in_flight import LIMIT
 from torch_xla_ext.multicpu.worker import Worker
-from torch_xla_ext.transport.device import Device
 
-from fault_helpers import LONG, fails, ones, shorten, stop, works
+from fault_helpers import LONG, fails, hold_launch, ones, shorten, stop, works
 from harness import on_ranks, on_shared_ranks, same, shared_dir
-
-
-def hold_launch(until):
-    """This rank agrees to its next call, but launches it only once `until` returns."""
-    start = Device.start
-
-    def held(*args):
-        Device.start = start
-        until()
-        return start(*args)
-
-    Device.start = held
 
 
 def wait_for(name):
@@ -50,6 +37,7 @@ WAITS = {
     "cpu": lambda x: x.cpu(),
     "item": lambda x: x.sum().item(),
     "copy_": lambda x: torch.empty(4).copy_(x),
+    "add_": lambda x: torch.zeros(()).add_(x.sum()),
     "fallback": lambda x: x.unique(),
     "save": lambda x: xm.save(x, shared_dir() / "saved", master_only=False),
     "wait_device_ops": lambda x: (xm.wait_device_ops(), x.cpu()),
@@ -189,28 +177,20 @@ def hold_device(until):
 def python_calls(work):
     """The functions of this package that run during `work`."""
     calls = []
-    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
     work()
     sys.setprofile(None)
-    return [name for name in calls if "torch_xla_ext" in name]
+    return [code.co_name for code in calls if "torch_xla_ext" in code.co_filename]
 
 
 @pytest.mark.parametrize("region", [contextlib.nullcontext, fused])
 @on_shared_ranks(2)
-def test_copies_pass_no_hook_while_nothing_is_in_flight(rank, world, region):
+def test_a_copy_on_the_device_costs_two_python_calls_whatever_is_in_flight(rank, world, region):
     x, y = ones(), ones()
-
-    def copies():
-        for _ in range(20):
-            y.copy_(x.to(torch.float64))
-
     with region():
         dist.all_reduce(x)
-    assert python_calls(copies)
-    torch_xla.sync(wait=True)
-    end = time.monotonic() + 30
-    while calls := python_calls(copies):  # Even if nothing is ever read.
-        assert time.monotonic() < end, set(calls)
+        for copy in (lambda: y.copy_(x), lambda: x.to(torch.float64)):
+            assert len(python_calls(copy)) <= 2
     same(y, [2] * 4)
 
 

@@ -1,6 +1,7 @@
 """The private names of torch_xla."""
 
 import functools
+import inspect
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -48,7 +49,9 @@ compiled_step_name: Callable[[], str] = _C._get_current_graph_name
 metric, counter = _C._xla_metric_data, _C._xla_counter_value
 
 # For tensors that are not pending. It waits without the GIL, and no patch sees it.
-download_launched: Callable[[_Tensors], list[torch.Tensor]] = _C._xla_get_cpu_tensors
+download_launched: Callable[[_Tensors], list[torch.Tensor]] = inspect.unwrap(
+    _C._xla_get_cpu_tensors
+)
 wait_for_device: Callable[[], None] = functools.partial(_C._xla_wait_device_ops, [])
 # Under SPMD: the global tensor of which each process supplies its devices' shards.
 from_local_shards = _C._global_tensor_from_cpu_shards

@@ -27,6 +27,7 @@ if _starts_on_xla():
         operations,
         optimizers,
         precision,
+        saving,
         trainer,
         trainer_checkpoints,
         trainer_seeds,

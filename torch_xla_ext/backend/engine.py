@@ -83,7 +83,7 @@ class _Turn:
         if self._lock:
             self._lock.release()
         if isinstance(error, CollectiveError) and self._guard.failed:
-            scheduler.forget_collectives()  # Reading a tensor to save it must not launch them.
+            scheduler.abandon_collectives(error)
 
 
 class Engine:
@@ -211,7 +211,7 @@ class Engine:
         if scheduler.traces_alike():
             fuse = transfer.is_symmetric
         else:
-            fuse = only_all_reduces(transfer) and (op.functional or scheduler.will_launch())
+            fuse = only_all_reduces(transfer) and scheduler.will_launch()
         if fuse:
             scheduler.flush_xm_collectives()
             if not self.options.checks and (route := self.router.route):

@@ -61,7 +61,7 @@ class InFlight:
     """The thread that traces adds to it. Any thread may wait."""
 
     def __init__(self) -> None:
-        # Switches on the hooks that make reads wait here.
+        # Installs the hooks that make reads wait here.
         self.watch_reads: Callable[[], None] = lambda: None
         self.loss: CollectiveError | None = None  # Why the device has dropped a program.
         self._launches: collections.deque[_Launch] = collections.deque()
@@ -103,13 +103,6 @@ class InFlight:
             for launch in launches[:-1]:
                 self._remove(launch)
         self._steps = 0
-
-    def is_empty(self) -> bool:
-        """Without waiting. A program that has just ended may be noticed only the next time."""
-        for launch in list(self._launches):
-            if launch.flight.wait(0) and not launch.flight.failed:
-                self._remove(launch)
-        return not self._launches
 
     def _remove(self, launch: _Launch) -> None:
         with contextlib.suppress(ValueError):  # Another thread was first.

@@ -5,12 +5,16 @@ import, when torch_xla has all its names but has not yet chosen a default device
 """
 
 from torch_xla_ext.device import (  # noqa: F401
+    copies,
+    executor,
+    graph_key,
     layers,
     moving,
     operators,
     other_backends,
     recomputation,
     sampling,
+    saving,
     seeding,
     spmd_checkpoints,
 )

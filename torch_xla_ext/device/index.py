@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -47,3 +48,21 @@ def check_device(device: Device) -> None:
             )
         if naming.on_first_use:
             naming.on_first_use()
+
+
+def own_index(index: int | None) -> int | None:
+    """torch_xla knows a process's one device only as `xla:0`."""
+    if not index:
+        return index
+    import torch_xla.runtime as xr
+
+    if xr.addressable_device_count() > 1:
+        return index
+    check_device(index)
+    return 0
+
+
+def on_own_device(options: dict[str, Any]) -> dict[str, Any]:
+    if (device := options.get("device")) and device.index and device.type == "xla":
+        options["device"] = torch.device("xla", own_index(device.index) or 0)
+    return options

@@ -32,5 +32,7 @@ def init() -> None:
     """Start the runtime. Under a launcher, all processes of the job must do so."""
     prepare()
     from torch_xla_ext._compat import xla
+    from torch_xla_ext.device import executor
 
     xla.default_device()
+    executor.prove_keys_differ()

@@ -72,7 +72,8 @@ def _kernel(lower: Any, previous: Callable[..., Any], *args: Any) -> Any:
         output = torch.view_as_complex_copy(lower(group.engine, pairs, *settings))
         return output if tensor.dim() or lower is _all_gather else output.reshape(())
 
-    return run(tensors) if isinstance(tensors, torch.Tensor) else [run(t) for t in tensors]
+    with scheduler.launching_after():
+        return run(tensors) if isinstance(tensors, torch.Tensor) else [run(t) for t in tensors]
 
 
 for _name, _parameters, _lower in [

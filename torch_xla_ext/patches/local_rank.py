@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch_xla.runtime as xr
 
-from torch_xla_ext.device.index import check_device, local_rank, naming
+from torch_xla_ext.device.index import local_rank, naming, on_own_device, own_index
 from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.patching.switch import Switch
 from torch_xla_ext.utils import versions
@@ -17,39 +16,21 @@ WHY = (
     "the program has not used that name, and `torch.xla.set_device` puts them back"
 )
 
-kernels = Switch(is_idle=lambda: False)
+kernels = Switch()
 
 
-def switch_on_if_named() -> None:
-    if naming.is_used:
-        kernels.on()
-
-
-def beyond_rank_0(target: str, replacement: _Original) -> None:
-    if local_rank():
+def switch_off_unless_named() -> None:
+    if not naming.is_used:
         kernels.off()
-        kernels.xla_kernel(target, replacement)
-        kernels.on()
-        naming.on_first_use = kernels.on
 
 
 def _factory(target: str, replacement: _Original) -> None:
     """On torch 2.8, a factory's replacement would have no way to make a tensor."""
-    if not versions.is_torch_2_8():
-        beyond_rank_0(target, replacement)
-
-
-def _own_index(index: int | None) -> int | None:
-    if not index or xr.addressable_device_count() > 1:
-        return index
-    check_device(index)
-    return 0
-
-
-def on_own_device(options: dict[str, Any]) -> dict[str, Any]:
-    if (device := options.get("device")) and device.index and device.type == "xla":
-        options["device"] = torch.device("xla", _own_index(device.index) or 0)
-    return options
+    if local_rank() and not versions.is_torch_2_8():
+        kernels.off()
+        kernels.xla_kernel(target, replacement)
+        kernels.on()
+        naming.on_first_use = kernels.on
 
 
 def _create(previous: _Original, *args: Any, **options: Any) -> Any:
@@ -81,4 +62,4 @@ def _move_inputs(
 ) -> Any:
     if target_device.type != "xla":
         return original(inputs, target_device, use_side_stream_for_tensor_copies)
-    return original(inputs, torch.device("xla", _own_index(target_device.index) or 0), False)
+    return original(inputs, torch.device("xla", own_index(target_device.index) or 0), False)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import wrapt
 
 from torch_xla_ext.backend import NAME
-from torch_xla_ext.device import discovery, module  # noqa: F401
+from torch_xla_ext.device import discovery, module, startup  # noqa: F401
 from torch_xla_ext.device.index import check_device
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patches import kaggle
@@ -51,6 +51,8 @@ def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
     group = lifecycle.create_group(settings, options)
     install(When.FIRST_USE)
     install(When.FIRST_GROUP)
+    if startup.is_initialized():
+        startup.init()
     follower.catch_up()
     return group
 

@@ -1,14 +1,19 @@
-"""Lets rank 0 save alone, wherever the runtime has placed its device."""
+"""Lets rank 0 save alone, and keeps a save that must fail from touching the last checkpoint."""
 
 import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch_xla.core.xla_model as xm
+from torch.utils._pytree import tree_leaves
 
+from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext.backend import NAME
+from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.schedule.scheduler import scheduler
 
 
 @patch(
@@ -34,3 +39,51 @@ def _save(
     partial = f"{os.fspath(file_or_path)}.{os.getpid()}.partial"
     original(data, partial, False)
     os.replace(partial, file_or_path)
+
+
+READS_FIRST = "Raises before it changes or deletes a file, if a lost rank has cost it a tensor"
+
+
+def require_readable(state: Any) -> None:
+    """For a writer of several files, which reads each file's tensors only when it comes to them."""
+    tensors = [autograd.local(x) for x in tree_leaves(state) if isinstance(x, torch.Tensor)]
+    if not (tensors := [x for x in tensors if xla.holds(x)]):
+        return
+    if scheduler.needs_collective(tensors):
+        scheduler.flush_for_read()
+    in_flight.wait()
+    if in_flight.loss:
+        for tensor in tensors:
+            tensor.detach().cpu()
+
+
+@patch(
+    "torch.distributed.checkpoint.state_dict_saver:_save_state_dict",
+    When.FIRST_GROUP,
+    READS_FIRST,
+    "state_dict",
+    on_import=True,
+)
+def _save_checkpoint(
+    original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    require_readable(state_dict)
+    return original(state_dict, *args, **kwargs)
+
+
+_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.save_pretrained"
+
+
+@patch(
+    _PRETRAINED,
+    When.FIRST_GROUP,
+    READS_FIRST,
+    "self save_directory is_main_process state_dict",
+    on_import=True,
+    feature=_PRETRAINED,
+    concerns=lambda model, *args, **kwargs: model.device.type == "xla",
+)
+def _save_pretrained(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    given = args[2] if len(args) > 2 else kwargs.get("state_dict")
+    require_readable([*self.parameters(), *self.buffers()] if given is None else given)
+    return original(self, *args, **kwargs)

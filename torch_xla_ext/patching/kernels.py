@@ -57,6 +57,14 @@ def xla_kernel(
     register(operator, kernel, "XLA")
 
 
+def around_xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
+    """The same, where no generic kernel can stand in for torch_xla's on torch 2.8."""
+    if not versions.is_torch_2_8():
+        return xla_kernel(target, replacement)
+    operator = pkgutil.resolve_name(target)
+    _register(operator, _ahead_of_xla(operator, replacement), "BackendSelect")
+
+
 def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """The same, ahead of any device's kernel: for an operator that torch_xla must keep."""
     operator = pkgutil.resolve_name(target)

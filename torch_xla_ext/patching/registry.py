@@ -82,7 +82,8 @@ def rebind(target: str, replacement: Callable[..., Any]) -> None:
     """Put `replacement(original, ...)` in the place of a C++ function of an extension module."""
     owner, _, name = target.rpartition(".")
     original = pkgutil.resolve_name(target)
-    setattr(pkgutil.resolve_name(owner), name, functools.partial(replacement, original))
+    bound = functools.partial(replacement, original)
+    setattr(pkgutil.resolve_name(owner), name, functools.update_wrapper(bound, original, (), ()))
 
 
 def wrap(target: str, replacement: Callable[..., Any]) -> None:

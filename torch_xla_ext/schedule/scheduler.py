@@ -4,6 +4,9 @@ A traced collective must execute exactly once. If a read launched only the part 
 it needs, the next step would run that part again. So a read that depends on a pending collective
 first launches the whole graph. So does a `torch.compile` graph, which would otherwise overtake it.
 
+A peer must also launch it, whatever that peer does next. So a collective is traced only inside a
+region or a backward pass, whose end launches the graph.
+
 On a TPU, the members of a collective must run the same program, unless its only collectives are
 all-reduces and all members meet their groups in one order. So any other collective joins the graph
 only where the user vouches that the ranks trace alike.
@@ -21,10 +24,13 @@ import torch
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext._compat.dynamo import opaque
+from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.hlo.lowering import Groups
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.completion import Completion
 from torch_xla_ext.schedule.seeds import Seeds
+
+NODE_PREFIX = "xla::xlax_"  # Of the names of our programs' nodes in the pending graph.
 
 
 class Flush(enum.Enum):
@@ -51,12 +57,13 @@ class Scheduler:
         self.launching = threading.RLock()
         # Whether `torch.compile` is recording a graph that it will replay.
         self.recording = False
-        self.on_trace: Callable[[], None] = lambda: None  # Makes reads call `before_read`.
+        self.on_trace: Callable[[], None] = lambda: None  # Installs the hooks on reads.
         # Gets the token of each graph with collectives that has been launched.
         self.on_launch: Callable[[torch.Tensor], None] = lambda token: None
         self._token: torch.Tensor | None = None  # What the last traced collective gave out.
         self._traced: list[hlo.Collective] = []  # Those that lead up to that token,
         self._hash = 0  # and a hash of them that is the same in every process.
+        self._failure: CollectiveError | None = None  # Why traced collectives were abandoned.
         self._has_xm = False  # Whether `xm` collectives may be pending.
         self._tracer = threading.main_thread()
         self._regions: list[bool] = []  # For each open region, whether ranks trace alike in it.
@@ -107,6 +114,10 @@ class Scheduler:
             # Queued from a queued callback, so that it follows DDP's, which writes the gradients.
             autograd.after_backward(lambda: autograd.after_backward(self._end_backward))
         return backward != -1
+
+    def launching_after(self) -> contextlib.AbstractContextManager[None]:
+        """A region for a block that may be in none."""
+        return contextlib.nullcontext() if self.recording or self.will_launch() else self.region()
 
     @opaque
     def _end_backward(self) -> None:
@@ -183,6 +194,12 @@ class Scheduler:
         """Whether collectives are traced but not launched."""
         return self._token is not None and xla.is_pending(self._token)
 
+    def abandon_collectives(self, error: CollectiveError) -> None:
+        """Their group has failed. A read that needs one raises, and any other read works."""
+        if self.has_collectives():
+            self._failure = CollectiveError(str(error), error.culprits)  # Without its traceback.
+        self.forget_collectives()
+
     def forget_collectives(self) -> None:
         self._token = None
 
@@ -235,11 +252,18 @@ class Scheduler:
         if traces and xla.may_execute():
             self.flush_collectives()
 
-    def before_read(self, tensors: Sequence[torch.Tensor]) -> None:
-        if self._token is not None:
-            pending = [tensor for tensor in tensors if xla.is_pending(tensor)]
-            if pending and self.has_collectives() and "xla::xlax_" in xla.graph_text(pending):
-                self.flush()
+    def needs_collective(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether their values depend on a collective that is traced but not launched."""
+        if not (self._failure or self.has_collectives()):
+            return False
+        pending = [tensor for tensor in tensors if xla.is_pending(tensor)]
+        return bool(pending) and NODE_PREFIX in xla.graph_text(pending)
+
+    def flush_for_read(self) -> None:
+        """A read needs a traced collective."""
+        if self._failure and not self.has_collectives():
+            raise CollectiveError(str(self._failure), self._failure.culprits)
+        self.flush()
 
 
 scheduler = Scheduler()

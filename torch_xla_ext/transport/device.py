@@ -8,7 +8,7 @@ import torch
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import xla
-from torch_xla_ext.hlo.lowering import ALL_GATHER, BROADCAST
+from torch_xla_ext.hlo.lowering import BROADCAST
 from torch_xla_ext.schedule import completion, programs
 from torch_xla_ext.schedule.scheduler import scheduler
 from torch_xla_ext.transport.routing import Route
@@ -44,22 +44,6 @@ def _root_operand(replica: int, rank: int) -> torch.Tensor:
 
 # Not for a traced graph. Its hash would not tell which of two like inputs it uses a second time.
 _shared_root_operand = functools.lru_cache(1024)(_root_operand)
-
-
-def _is_shape(tensor: torch.Tensor) -> bool:
-    """Whether ranks may be gathering it to compare sizes, as torchmetrics does.
-
-    torch_xla's graph hash cannot tell which of two like inputs a graph uses a second time. So
-    `sizes[0] == max(sizes)` and `sizes[1] == max(sizes)` share a program, and one gets the other's
-    answer. Tagging each rank's size keeps them apart.
-    """
-    return tensor.dtype == torch.int64 and tensor.dim() <= 1 and tensor.numel() <= 8
-
-
-def _tagged(tensor: torch.Tensor, type: str, tag: int) -> torch.Tensor:
-    """The same value, through a node whose hash differs for each tag."""
-    identity = hlo.Convert(hlo.Array(type, tuple(tensor.shape)), type)
-    return programs.trace(identity, [tensor], f"xlax_tag_{tag}")[0]
 
 
 def _as_type(tensor: torch.Tensor, type: str, run: _Run) -> torch.Tensor:
@@ -153,7 +137,5 @@ class Device:
             values = outputs[: len(results)]
             if regroup:
                 values = run(hlo.Regroup(type, results, wanted, arrived, transfer.receive), values)
-            if lowering is ALL_GATHER and _is_shape(transfer.sources[0]) and len(values) > 1:
-                values = [_tagged(value, type, i) for i, value in enumerate(values)]
             store(transfer.targets, values)
         return OVER if plan.fused else DeviceFlight(outputs[-1])

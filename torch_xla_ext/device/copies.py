@@ -1,0 +1,110 @@
+"""Copies between the host and the device: they broadcast, and they keep complex128 whole."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_xla_ext._compat.dynamo import opaque
+from torch_xla_ext.device.index import on_own_device
+from torch_xla_ext.patching.kernels import first_kernel, xla_kernel
+from torch_xla_ext.patching.registry import When, patch, rebind
+
+_Original = Callable[..., Any]
+_Tensors = Sequence[torch.Tensor]
+_aten = torch.ops.aten
+_NOW = When.IMPORT_TORCH_XLA
+_READS = "Keeps the imaginary part of complex128, and names the lost rank if the read fails"
+_COPIES = f"{_READS}. Between the host and the device, the source is broadcast to the target"
+
+
+class _Reads:
+    """Once there are collectives, `run` is replaced by a function that looks after them."""
+
+    @staticmethod
+    def run(tensors: _Tensors, read: Callable[..., Any], *args: Any) -> Any:
+        return read(*args)
+
+
+reads = _Reads()
+
+
+def _loses_a_part(tensor: torch.Tensor | None) -> bool:
+    """torch_xla converts complex128 to the host's type through its real part."""
+    return tensor is not None and tensor.dtype == torch.complex128 and tensor.device.type == "xla"
+
+
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_conj():
+        return _download(tensor.conj()).conj_physical()
+    if _loses_a_part(tensor):
+        return torch.view_as_complex(_download(torch.view_as_real_copy(tensor)))
+    # A replaced kernel would be entered with the GIL, which torch_xla then drops and, if the
+    # tensor's program has failed, never takes back. That aborts the process.
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    reads.run((), _aten._copy_from_and_resize.default, tensor, host)
+    return host
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    """The dispatcher hands a kernel in Python a number in place of a wrapped scalar."""
+    if isinstance(value, torch.Tensor):
+        return value
+    wide = {float: torch.float64, complex: torch.complex128}.get(type(value))
+    return torch.tensor(value, dtype=wide, device="cpu")
+
+
+@patch(
+    "torch:ops.aten._to_copy.default",
+    _NOW,
+    f"{_READS}. `xla:LOCAL_RANK` means this process's device",
+    "self dtype",
+    how=xla_kernel,
+)
+def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
+    if "device" not in options and isinstance(tensor, torch.Tensor):
+        return previous(tensor, **options)
+    tensor, device = _as_tensor(tensor), on_own_device(options).get("device")
+    dtype = options.get("dtype") or tensor.dtype
+    if device and device.type == "cpu":
+        layout = options.get("memory_format") or torch.preserve_format
+        return _download(tensor).to(dtype, memory_format=layout)
+    if tensor.is_cpu:  # `previous` would hold the GIL for the whole upload.
+        target = torch.empty(tensor.shape, dtype=dtype, device=device)
+        _aten._copy_from.default(tensor, target)
+        return target
+    return previous(tensor, **options)
+
+
+@patch("torch:ops.aten.copy_.default", _NOW, _COPIES, "self src", how=xla_kernel)
+@patch("torch:ops.aten.copy.default", _NOW, _COPIES, "self src", how=xla_kernel)
+def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
+    if getattr(source, "is_xla", False) and target.is_xla:
+        return previous(target, source, *args)
+    _aten._copy_from.default(_as_tensor(source), target)
+    return target
+
+
+@patch("torch:ops.aten._copy_from.default", _NOW, _COPIES, "self dst", how=first_kernel)
+def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: Any) -> Any:
+    source = _as_tensor(source)
+    if target.is_cpu and source.is_xla:
+        return target.copy_(_download(source))
+    if source.is_cpu and source.shape != target.shape and target.device.type == "xla":
+        source = source.to(target.device, target.dtype)
+    return previous(source, target, *args)
+
+
+# An operator with no XLA kernel copies its inputs with `_to_cpu`. `item()` and `bool()` do too.
+@patch("torch:ops.aten._to_cpu.default", _NOW, _READS, "tensors", how=first_kernel)
+@patch("torch_xla:_XLAC._xla_get_cpu_tensors", _NOW, _READS, how=rebind)
+@opaque
+def _download_all(original: _Original, tensors: Any) -> Any:
+    on_device = [x for x in tensors if x is not None and x.is_xla]
+    if not on_device:
+        return original(tensors)
+    if not any(map(_loses_a_part, on_device)):
+        return reads.run(on_device, original, tensors)
+    pairs = [torch.view_as_real_copy(x.detach()) if _loses_a_part(x) else x for x in tensors]
+    read = zip(tensors, _download_all(original, pairs), strict=True)
+    return [torch.view_as_complex(host) if _loses_a_part(x) else host for x, host in read]

@@ -1,0 +1,49 @@
+"""Installs the hooks of csrc/device into torch_xla's graph executor, and proves that they work."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import _XLAC
+
+from torch_xla_ext._compat import xla
+from torch_xla_ext.device import _executor
+from torch_xla_ext.patching.registry import SUPPORTED, When, patch
+
+_MISFIT = (
+    "torch_xla_ext cannot correct this build of torch_xla, which would give wrong values: {}. "
+    f"Install the released wheels of torch and torch_xla, in version {SUPPORTED['torch']}."
+)
+
+
+def _call(_target: str, install: Callable[[], Any]) -> None:
+    install()
+
+
+@patch(
+    "torch_xla:_XLAC",
+    When.IMPORT_TORCH_XLA,
+    "Redirects five of its calls into torch's C++ library. A graph's key then covers which operand "
+    "each operator uses, no launch donates a buffer that a tensor holds, and no read runs a fused "
+    "collective on its own",
+    how=_call,
+)
+def _install() -> None:
+    try:
+        _executor.install(_XLAC.__file__)
+    except RuntimeError as error:
+        raise ImportError(_MISFIT.format(error)) from error
+
+
+@functools.cache
+def prove_keys_differ() -> None:
+    """Needs the runtime, but compiles nothing."""
+    eager = xla.is_eager()
+    xla.set_eager(False)
+    try:
+        a, b = (xla.placeholder("f32", (2,)) for _ in range(2))
+        keys = {xla.graph_hash([(a - b) / divisor]) for divisor in (a, b)}
+    finally:
+        xla.set_eager(eager)
+    if len(keys) == 1:
+        raise RuntimeError(_MISFIT.format("(a - b) / a and (a - b) / b have one graph key"))

@@ -1,0 +1,67 @@
+"""Adds to a graph's key what torch_xla leaves out: some operators' arguments, and a setting.
+
+Two graphs with one key share a compiled program, and two nodes with one hash share a shape.
+csrc/device/graph_key.h adds the graph's edges.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from torch_xla_ext.device import _executor
+from torch_xla_ext.patching.kernels import around_xla_kernel
+from torch_xla_ext.patching.registry import When, patch, rebind
+
+_WHY = "Puts its arguments into the graph's key. Calls that differ in one would share a program"
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest())
+
+
+def _form(value: Any) -> Any:
+    return (value.dtype, value.shape) if isinstance(value, torch.Tensor) else value
+
+
+def _hashing_arguments(previous: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    outer = _executor.swap_node_attributes(_digest(tree_map(_form, (args, kwargs))))
+    try:
+        return previous(*args, **kwargs)
+    finally:
+        _executor.swap_node_attributes(outer)
+
+
+for _name, _parameters in [
+    ("_amp_update_scale_.default", "self growth_tracker found_inf scale_growth_factor"),
+    ("avg_pool2d.default", "self kernel_size stride padding ceil_mode count_include_pad"),
+    ("avg_pool3d.default", "self kernel_size stride padding ceil_mode count_include_pad"),
+    ("bernoulli_.Tensor", "self p"),
+    ("celu.default", "self alpha"),
+    ("celu_.default", "self alpha"),
+    ("exponential_.default", "self lambd"),
+    ("index_add.default", "self dim index source"),
+    ("index_copy.default", "self dim index source"),
+    ("pixel_shuffle.default", "self upscale_factor"),
+]:
+    _target = f"torch:ops.aten.{_name}"
+    patch(_target, When.IMPORT_TORCH_XLA, _WHY, _parameters, how=around_xla_kernel)(
+        _hashing_arguments
+    )
+
+for _name in ["custom_call", "tpu_custom_call", "quantize_tensor", "dequantize_tensor"]:
+    _target = f"torch_xla:_XLAC._xla_{_name}"
+    patch(_target, When.IMPORT_TORCH_XLA, _WHY, how=rebind)(_hashing_arguments)
+
+
+@patch(
+    "torch_xla:_XLAC._xla_set_mat_mul_precision",
+    When.IMPORT_TORCH_XLA,
+    "Puts the precision into every graph's key. A graph that had run would keep the old one",
+    how=rebind,
+)
+def _set_precision(original: Callable[[str], None], mat_mul_precision: str) -> None:
+    original(mat_mul_precision)
+    _executor.set_lowering_settings(_digest(mat_mul_precision))
