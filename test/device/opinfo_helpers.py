@@ -48,7 +48,7 @@ NO_ONE_ANSWER = {
 ANY_OF_EQUALS = r"sort|argsort|topk|kthvalue"
 # These get no NaN and no infinities, for which their results are undefined.
 ONLY_PLAIN_VALUES = (
-    r"linalg\..*|lu.*|svd.*|pca_lowrank|qr|cholesky.*|pinverse|byte|char|short|int|long"
+    r"linalg\..*|lu.*|svd.*|pca_lowrank|qr|cholesky.*|pinverse|cdist|byte|char|short|int|long"
 )
 
 
@@ -136,6 +136,8 @@ def _has_one_answer(op, sample):
         return False  # XLA has no sparse tensors.
     if re.fullmatch(ANY_OF_EQUALS, op.name) and not sample.kwargs.get("stable"):
         return sample.input.unique().numel() == sample.input.numel()
+    if re.fullmatch("fmod|remainder", op.name) and sample.input.is_floating_point():
+        return (sample.input / sample.args[0]).isfinite().all()  # Else the CPU's kernels differ.
     return True
 
 

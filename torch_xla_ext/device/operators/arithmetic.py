@@ -185,3 +185,8 @@ def _nan_to_num(
 @correct("isneginf", "Is false for integers, where torch_xla takes the lowest one for -inf")
 def _is_minus_infinity(x: Tensor) -> Tensor:
     return torch.zeros_like(x, dtype=torch.bool) if is_integral(x.dtype) else x == -torch.inf
+
+
+@correct("abs", "Gives a real dtype for complex numbers")
+def _magnitude(x: Tensor) -> Tensor:
+    return lowered(aten.abs.default, x.dtype.to_real(), x)

@@ -41,15 +41,12 @@ def device_of(*operands: Any) -> torch.device:
 
 
 def as_tensor(operand: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """An operand may also be a number, or a scalar on the CPU."""
+    """An operand may also be a number, or a tensor on the CPU."""
     if isinstance(operand, torch.Tensor):
         if operand.is_xla:
             return cast(operand, dtype)
         if operand.dim():
-            raise RuntimeError(
-                f"Expected all tensors to be on the same device, but found {device} and "
-                f"{operand.device}. Move the tensor with `.to()`."
-            )
+            return operand.to(dtype).to(device)
         operand = operand.item()
     if isinstance(operand, complex) or not 0 <= operand < 128:
         # As on the CPU, a number that the dtype cannot hold wraps around or becomes infinite.
