@@ -46,10 +46,16 @@ NO_ONE_ANSWER = {
 }
 # Among equal values these may return any one's index, so their samples must have no equal values.
 ANY_OF_EQUALS = r"sort|argsort|topk|kthvalue"
-# These get no NaN and no infinities, for which their results are undefined.
-ONLY_PLAIN_VALUES = (
-    r"linalg\..*|lu.*|svd.*|pca_lowrank|qr|cholesky.*|pinverse|cdist|byte|char|short|int|long"
-)
+# These get no NaN and no infinities.
+ONLY_FINITE_VALUES = {
+    "LAPACK defines no result": r"linalg\..*|lu.*|svd.*|pca_lowrank|qr|cholesky.*|pinverse",
+    "no integer stands for them": r"byte|char|short|int|long",
+    "the CPU's own `mean` and `norm` give other results": r"(var|std)_mean|cdist",
+}
+
+
+def _is_in(table, op):
+    return any(re.fullmatch(names, op.name) for names in table.values())
 
 
 def tensors(tree):
@@ -153,7 +159,7 @@ def _with_out(op):
 def _harder(op, dtype, arguments):
     """The same call with what PyTorch's samples lack: NaN, infinities and a second dtype."""
     (x, *rest), kwargs = arguments
-    if not isinstance(x, torch.Tensor) or re.fullmatch(ONLY_PLAIN_VALUES, op.name):
+    if not isinstance(x, torch.Tensor) or _is_in(ONLY_FINITE_VALUES, op):
         return
     if dtype == x.dtype == torch.float32 and x.numel() > 2:
         places = torch.arange(x.numel()).reshape(x.shape)
@@ -190,7 +196,7 @@ def _calls(op, dtype, count):
 
 def _judge(op, dtype, calls, announce):
     """Yields (label, verdict, detail). The calls share a graph, unless that one fails."""
-    values = not any(re.fullmatch(names, op.name) for names in NO_ONE_ANSWER.values())
+    values = not _is_in(NO_ONE_ANSWER, op)
     traced = {}
     for label, (function, arguments) in calls.items():
         announce([label])
