@@ -16,4 +16,8 @@ using InputsOf = std::function<lazy::PostOrder(const std::vector<lazy::Value>&)>
 void SpareHeldBuffers(const lazy::PostOrder& launch, const lazy::Device& device,
                       const InputsOf& inputs_of);
 
+// Call it once the launch has chosen its donors. Until then the spared buffers lack their tensors'
+// ids, by which `torch.compile` tells a graph's inputs from its constants.
+void EndSparing();
+
 }  // namespace device

@@ -14,12 +14,14 @@ namespace device {
 namespace {
 
 lazy::PostOrder (*post_order)(void*, const std::vector<lazy::Value>&, lazy::Collection*);
+void (*lock_device)(void*, lazy::Collection*);
 
 // Every graph passes here before it is hashed, compiled or launched.
 lazy::PostOrder RunPostOrder(void* executor, const std::vector<lazy::Value>& roots,
                              lazy::Collection* collection) {
   auto sort = [&](const auto& values) { return post_order(executor, values, collection); };
   BeginGraph();
+  EndSparing();  // The last launch may have failed to compile.
   lazy::PostOrder graph = sort(roots);
   CheckLaunch(graph, *collection);
   CompleteKey(roots, graph);
@@ -27,6 +29,13 @@ lazy::PostOrder RunPostOrder(void* executor, const std::vector<lazy::Value>& roo
     SpareHeldBuffers(graph, collection->device, sort);
   }
   return graph;
+}
+
+// Every launch passes here once it is compiled. A graph that is only hashed or compiled does not.
+void LockDevice(void* executor, lazy::Collection* collection) {
+  EndSparing();
+  CheckExecution(*collection);
+  lock_device(executor, collection);
 }
 
 void Install(const std::string& path) {
@@ -39,6 +48,9 @@ void Install(const std::string& path) {
       "_ZN5torch4lazy17LazyGraphExecutor12RunPostOrderERKSt6vectorINS0_5ValueESaIS3_EEPNS1_"
       "20SyncTensorCollectionE",
       RunPostOrder, &post_order);
+  xlac.Redirect(
+      "_ZN5torch4lazy17LazyGraphExecutor23TensorCollectionBarrierEPNS1_20SyncTensorCollectionE",
+      LockDevice, &lock_device);
 }
 
 // From any thread. No guard object: at exit, taking the GIL unwinds a daemon thread, which a

@@ -17,7 +17,6 @@ struct Watcher {
 };
 
 void (*wait_for_device)(void*, const lazy::Device&);
-void (*lock_device)(void*, lazy::Collection*);
 std::atomic<const Watcher*> watcher;  // It is never freed, as a read may come while Python exits.
 // Whether the graph that this thread last collected must not run.
 thread_local bool is_refused = false;
@@ -61,20 +60,11 @@ void WaitForDevice(void* executor, const lazy::Device& device) {
   wait_for_device(executor, device);
 }
 
-// A graph that is only hashed or compiled never gets here.
-void LockDevice(void* executor, lazy::Collection* collection) {
-  if (std::exchange(is_refused, false) && !collection->indices.empty()) Refuse();
-  lock_device(executor, collection);
-}
-
 }  // namespace
 
 void InstallReads(const Library& xlac) {
   xlac.Redirect("_ZN5torch4lazy17LazyGraphExecutor13DeviceBarrierERKNS0_13BackendDeviceE",
                 WaitForDevice, &wait_for_device);
-  xlac.Redirect(
-      "_ZN5torch4lazy17LazyGraphExecutor23TensorCollectionBarrierEPNS1_20SyncTensorCollectionE",
-      LockDevice, &lock_device);
 }
 
 void WatchReads(std::string prefix, std::function<void(bool)> before_read) {
@@ -88,6 +78,10 @@ void CheckLaunch(const lazy::PostOrder& graph, const lazy::Collection& collectio
   if (std::none_of(graph.nodes.begin(), graph.nodes.end(), IsCollective)) return;
   if (collection.stores_results) Refuse();
   is_refused = true;
+}
+
+void CheckExecution(const lazy::Collection& collection) {
+  if (std::exchange(is_refused, false) && !collection.indices.empty()) Refuse();
 }
 
 }  // namespace device

@@ -24,5 +24,6 @@ void BeginGraph();
 
 // Throws now, or when the graph is about to run, if it would run a collective ahead of its step.
 void CheckLaunch(const lazy::PostOrder& graph, const lazy::Collection& collection);
+void CheckExecution(const lazy::Collection& collection);
 
 }  // namespace device

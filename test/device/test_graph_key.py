@@ -166,6 +166,7 @@ def test_operator_samples_with_one_key_have_one_program(rank, world, part, parts
     from torch.testing._internal.common_methods_invocations import op_db
 
     programs, clashes = Programs(), {}
+    torch.ones(1).to("xla")  # Autograd counts the devices at its first backward pass.
     torch_xla._XLAC._set_allow_execution(False)  # An operator that reads its input then raises.
     for op in op_db[part::parts]:
         if torch.float32 not in op.supported_dtypes("cpu"):
@@ -199,6 +200,11 @@ def test_operator_samples_with_one_key_have_one_program(rank, world, part, parts
                 "torch_xla_ext, torch_xla",
                 "torch_xla_ext.backend.lifecycle",
                 "torch_xla_ext.accelerate",
+                "torch_xla_ext.lightning",
+                "torch_xla_ext.cli.check.worker",
+                "torch_xla_ext; torch_xla_ext.ShardedDeviceLoader",
+                "torch; torch.xla.manual_seed(1)",
+                "torch; torch.distributed.init_process_group('xlax')",
             ]
         ),
         "torch_xla_ext; torch_xla_ext.fused",
@@ -209,7 +215,9 @@ def test_any_order_of_imports_corrects_the_key(imports):
         f"import {imports}\n"
         "import torch\n"
         "a, b = torch.tensor([6.0]).to('xla'), torch.tensor([2.0]).to('xla')\n"
-        "print([((a - b) / x * 3).item() for x in (a, b)])"
+        "print([((a - b) / x * 3).item() for x in (a, b)])\n"
+        "from torch_xla_ext.patching.registry import PATCHES, When\n"
+        "assert all(p.installed for p in PATCHES if p.when is When.IMPORT_TORCH_XLA)"
     )
     assert python("-c", program, env={"PJRT_DEVICE": "CPU"}).stdout == "[2.0, 6.0]\n"
 

@@ -241,7 +241,8 @@ def pretrained_model(rank):
     model, resets = PreTrainedModel(PretrainedConfig()), []
     model.weight, model._use_kernels = torch.nn.Parameter(torch.ones(1)), True
     model.reset_kernels = model.set_use_kernels = lambda *args, **kwargs: resets.append(args)
-    return model.eval().training, resets
+    model.save_pretrained(folder := shared_dir() / f"pretrained{rank}")
+    return model.eval().training, resets, sorted(path.name for path in folder.glob("*"))
 
 
 # For the targets that match each pattern, work on CPU tensors or a Gloo group that passes by them.
@@ -264,7 +265,7 @@ PROBES = {
     r"distributed\.tensor|_make_dtensor|aten\.(layer_norm|scaled_dot)": dtensors,
     r"context_parallel": sequence_parts,
     r"_c10d_functional_autograd|_maybe_wrap_tensor|torch:Tensor$": differentiable_calls,
-    r"_fully_shard|StateDictStager|_create_cpu_state_dict": sharded_training,
+    r"_fully_shard|StateDictStager|_create_cpu_state_dict|_save_state_dict": sharded_training,
     r"GradBucket|clip_grad|SyncBatchNorm|pipelining": training_tools,
     r"SPMDSavePlanner|use_spmd": spmd_calls,
 }

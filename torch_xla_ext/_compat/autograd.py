@@ -43,6 +43,10 @@ def is_real(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
+# Inside `torch.func.grad`, `vmap` and their like.
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
 def in_backward() -> bool:
     return backward_pass() != -1
 

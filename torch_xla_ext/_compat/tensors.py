@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 # Unlike `torch.utils.swap_tensors`, it leaves classes and attributes, and allows other references.
-swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
+swap_contents = torch._C._swap_tensor_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 

@@ -223,7 +223,6 @@ def _clip_with_torch(original: _Original, parameters: Any, *args: Any, **kwargs:
 for _target in [
     "torch.nn.utils.clip_grad:clip_grad_norm_",
     "torch.nn.utils.clip_grad:clip_grad_value_",
-    "torch_xla._patched_functions:clip_grad_norm_",
 ]:
     patch(
         _target,

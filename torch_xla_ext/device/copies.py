@@ -41,7 +41,7 @@ def _download(tensor: torch.Tensor) -> torch.Tensor:
         return torch.view_as_complex(_download(torch.view_as_real_copy(tensor)))
     # A replaced kernel would be entered with the GIL, which torch_xla then drops and, if the
     # tensor's program has failed, never takes back. That aborts the process.
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    host = torch.empty(tensor.size(), dtype=tensor.dtype, device="cpu")
     reads.run((), _aten._copy_from_and_resize.default, tensor, host)
     return host
 
@@ -70,7 +70,7 @@ def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
         layout = options.get("memory_format") or torch.preserve_format
         return _download(tensor).to(dtype, memory_format=layout)
     if tensor.is_cpu:  # `previous` would hold the GIL for the whole upload.
-        target = torch.empty(tensor.shape, dtype=dtype, device=device)
+        target = torch.empty(tensor.size(), dtype=dtype, device=device)
         _aten._copy_from.default(tensor, target)
         return target
     return previous(tensor, **options)
@@ -90,7 +90,7 @@ def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: An
     source = _as_tensor(source)
     if target.is_cpu and source.is_xla:
         return target.copy_(_download(source))
-    if source.is_cpu and source.shape != target.shape and target.device.type == "xla":
+    if source.is_cpu and source.size() != target.size() and target.device.type == "xla":
         source = source.to(target.device, target.dtype)
     return previous(source, target, *args)
 

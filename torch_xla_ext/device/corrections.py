@@ -5,6 +5,7 @@ import, when torch_xla has all its names but has not yet chosen a default device
 """
 
 from torch_xla_ext.device import (  # noqa: F401
+    compiling,
     copies,
     executor,
     graph_key,

@@ -1,23 +1,17 @@
 """Installs the hooks of csrc/device into torch_xla's graph executor, and proves that they work."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import _XLAC
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.device import _executor
-from torch_xla_ext.patching.registry import SUPPORTED, When, patch
+from torch_xla_ext.patching.registry import SUPPORTED, When, patch, run_once
 
 _MISFIT = (
     "torch_xla_ext cannot correct this build of torch_xla, which would give wrong values: {}. "
     f"Install the released wheels of torch and torch_xla, in version {SUPPORTED['torch']}."
 )
-
-
-def _call(_target: str, install: Callable[[], Any]) -> None:
-    install()
 
 
 @patch(
@@ -26,7 +20,7 @@ def _call(_target: str, install: Callable[[], Any]) -> None:
     "Redirects five of its calls into torch's C++ library. A graph's key then covers which operand "
     "each operator uses, no launch donates a buffer that a tensor holds, and no read runs a fused "
     "collective on its own",
-    how=_call,
+    how=run_once,
 )
 def _install() -> None:
     try:

@@ -36,15 +36,8 @@ def _hashing_arguments(previous: Callable[..., Any], *args: Any, **kwargs: Any) 
 
 for _name, _parameters in [
     ("_amp_update_scale_.default", "self growth_tracker found_inf scale_growth_factor"),
-    ("avg_pool2d.default", "self kernel_size stride padding ceil_mode count_include_pad"),
-    ("avg_pool3d.default", "self kernel_size stride padding ceil_mode count_include_pad"),
     ("bernoulli_.Tensor", "self p"),
-    ("celu.default", "self alpha"),
     ("celu_.default", "self alpha"),
-    ("exponential_.default", "self lambd"),
-    ("index_add.default", "self dim index source"),
-    ("index_copy.default", "self dim index source"),
-    ("pixel_shuffle.default", "self upscale_factor"),
 ]:
     _target = f"torch:ops.aten.{_name}"
     patch(_target, When.IMPORT_TORCH_XLA, _WHY, _parameters, how=around_xla_kernel)(

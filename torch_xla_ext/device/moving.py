@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_xla_ext._compat import tensors
+from torch_xla_ext._compat import tensors, xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.patching.registry import When, patch
 
@@ -29,7 +29,7 @@ _left_behind = weakref.WeakValueDictionary()
 def _crosses(tensor: Tensor, data: Tensor) -> bool:
     """Whether torch needs help. Moves of meta tensors make new Parameters on a GPU too."""
     with tensors.without_torch_function():
-        if tensor.is_xla == data.is_xla or tensor.is_meta or data.is_meta:
+        if xla.holds(tensor) == xla.holds(data) or tensor.is_meta or data.is_meta:
             return False
         return tensor.is_leaf and not tensors.torch_swaps(tensor, data)
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from torch_xla_ext._compat import autograd
 from torch_xla_ext._compat.autograd import DispatchKey
-from torch_xla_ext.device import seeding
+from torch_xla_ext.device import compiling, seeding
 from torch_xla_ext.device.operators.kernels import correct_each, functionalized
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patching.kernels import xla_kernel
@@ -27,7 +27,7 @@ _SEEDED = "Follows the device's seed"
 
 
 def _on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    if seeding.is_recording():
+    if compiling.is_recording():
         raise NotImplementedError(
             f"{operator} draws on the CPU, so this torch.compile graph would repeat one draw for "
             "ever. Call it outside the compiled function, or compile with dynamic=False."
@@ -128,7 +128,7 @@ def _normal_around(mean: Any, std: Any = 1.0) -> Tensor:
 
 @_draws("random random.from random.to", _SEEDED)
 def _whole_numbers(x: Tensor, *bounds: int | None) -> Tensor:
-    return torch.empty_like(x).random_(*bounds)  # type: ignore[arg-type]
+    return torch.empty_like(x).random_(*bounds)
 
 
 @_draws(

@@ -13,7 +13,6 @@ from torch_xla_ext.schedule.seeds import mix
 
 _Original = Callable[..., Any]
 _WHY = "Makes random numbers follow `torch.manual_seed`, wherever xlax cuts the graph"
-_BRIDGE = "torch_xla._dynamo.dynamo_bridge"
 seeds = scheduler.seeds
 follower.is_on = True
 
@@ -71,43 +70,10 @@ def _seed_of_compiled_graph(original: _Original, device: str) -> Any:
 
 
 @contextlib.contextmanager
-def _state_kept() -> Iterator[None]:
+def state_kept() -> Iterator[None]:
     follower.before_use()
     state = seeds.state()
     try:
         yield
     finally:
         seeds.set_state(state)
-
-
-_COMPILES = "Makes the first call of a compiled function draw what a later call would"
-_recordings: list[object] = []
-
-
-def is_recording() -> bool:
-    """Whether `torch.compile` is tracing a graph that it will replay as it is."""
-    return bool(_recordings)
-
-
-@patch(
-    f"{_BRIDGE}:extract_compiled_graph",
-    When.IMPORT_TORCH_XLA,
-    _COMPILES,
-    "xla_model",
-    on_import=True,
-)
-def _compile(original: _Original, *args: Any, **kwargs: Any) -> Any:
-    with _state_kept():
-        return original(*args, **kwargs)
-
-
-@patch(
-    f"{_BRIDGE}:extract_graph_helper", When.IMPORT_TORCH_XLA, _COMPILES, "xla_model", on_import=True
-)
-def _record(original: _Original, xla_model: Any, *args: Any, **kwargs: Any) -> Any:
-    _recordings.append(xla_model)
-    try:
-        with _state_kept():
-            return original(xla_model, *args, **kwargs)
-    finally:
-        _recordings.pop()

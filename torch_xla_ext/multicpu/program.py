@@ -17,6 +17,7 @@ from torch_xla_ext.multicpu.strict import Conduct
 from torch_xla_ext.utils import protobuf as pb
 
 _OPTION_OVERRIDES = 7  # A field of CompileOptionsProto.
+_KEEP_NAN = "xla_cpu_enable_fast_min_max", False  # In a maximum, as a TPU does.
 _ids = itertools.count()
 
 
@@ -92,6 +93,7 @@ class Program:
 
     def _compile(self, only: int | None) -> Any:
         options = _jax.CompileOptions.ParseFromString(self._options)
+        options.env_option_overrides = [*options.env_option_overrides, _KEEP_NAN]
         devices = self._client.devices()
         if only is not None:
             devices = [self._client.local_devices()[only]]

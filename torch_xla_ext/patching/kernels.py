@@ -79,4 +79,9 @@ def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
 
 def autograd_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """Make XLA tensors reach `replacement(...)`, which must record its own gradient."""
-    _register(pkgutil.resolve_name(target), lambda _keys, *args: replacement(*args), "AutogradXLA")
+
+    @opaque
+    def kernel(_keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(*args, **kwargs)
+
+    _register(pkgutil.resolve_name(target), kernel, "AutogradXLA")

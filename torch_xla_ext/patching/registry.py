@@ -102,6 +102,11 @@ def hook(target: str, replacement: Callable[..., Any]) -> None:
     pkgutil.resolve_name(target)(replacement)
 
 
+def run_once(_target: str, change: Callable[[], None]) -> None:
+    """For a change that replaces no function."""
+    change()
+
+
 def add_getattr(target: str, replacement: Callable[..., Any]) -> None:
     """Give a class a `__getattr__`."""
     pkgutil.resolve_name(target).__getattr__ = replacement

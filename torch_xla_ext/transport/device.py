@@ -42,7 +42,7 @@ def _root_operand(replica: int, rank: int) -> torch.Tensor:
     return xla.upload(torch.tensor([replica, rank], dtype=torch.int32, device="cpu"))
 
 
-# Not for a traced graph. Its hash would not tell which of two like inputs it uses a second time.
+# Not for a traced graph, which would then be another program whenever two roots happen to be equal.
 _shared_root_operand = functools.lru_cache(1024)(_root_operand)
 
 

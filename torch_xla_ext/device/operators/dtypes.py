@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from torch_xla_ext._compat import xla
+
 
 def common(*operands: Any) -> torch.dtype:
     """`torch.result_type` for any number of tensors and numbers."""
@@ -43,7 +45,7 @@ def device_of(*operands: Any) -> torch.device:
 def as_tensor(operand: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An operand may also be a number, or a tensor on the CPU."""
     if isinstance(operand, torch.Tensor):
-        if operand.is_xla:
+        if xla.holds(operand):
             return cast(operand, dtype)
         if operand.dim():
             return operand.to(dtype).to(device)

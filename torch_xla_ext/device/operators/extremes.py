@@ -1,7 +1,6 @@
 """Maxima, minima and sorting, where the values include NaN and infinities."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,22 +11,18 @@ from torch import Tensor
 from torch_xla_ext.device.operators.dtypes import cast
 from torch_xla_ext.device.operators.kernels import correct, correct_each, lowered
 from torch_xla_ext.device.operators.reductions import Dims, reduced_dims
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.patching.registry import When, patch, run_once
 
 aten = torch.ops.aten
 _FAST_MIN_MAX = "--xla_cpu_enable_fast_min_max"
-
-
-def _call(_target: str, function: Callable[[], None]) -> None:
-    function()
 
 
 @patch(
     "torch_xla:_setup_xla_flags",
     When.IMPORT_TORCH_XLA,
     f"Adds `{_FAST_MIN_MAX}=false` to `XLA_FLAGS`, or `relu`, `clamp` and `max` would drop NaN on "
-    "the CPU devices",
-    how=_call,
+    "`PJRT_DEVICE=CPU`",
+    how=run_once,
 )
 def _keep_nan() -> None:
     if _FAST_MIN_MAX not in (flags := os.environ.get("XLA_FLAGS", "")):

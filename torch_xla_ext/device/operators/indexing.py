@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_xla_ext.device.operators.dtypes import as_tensor, is_integral
+from torch_xla_ext._compat import xla
+from torch_xla_ext.device.operators.dtypes import as_tensor, device_of, is_integral
 from torch_xla_ext.device.operators.kernels import correct, correct_each, generic, lowered
 
 aten = torch.ops.aten
@@ -31,9 +32,9 @@ class _Bounds:
         if not index.numel():
             return index
         low = -size if from_end else 0
-        if not size or (not index.is_xla and not low <= index.min() <= index.max() < size):
+        if not size or (not xla.holds(index) and not low <= index.min() <= index.max() < size):
             raise IndexError(f"An index is out of bounds for a dimension with size {size}")
-        if not index.is_xla or is_integral(self._x.dtype):
+        if not xla.holds(index) or is_integral(self._x.dtype):
             return index
         inside = index.clamp(low, size - 1)
         self._checks.append((inside == index).all())
@@ -75,6 +76,7 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
 
 @correct("index.Tensor", _WHY)
 def _read(x: Tensor, indices: Indices) -> Tensor:
+    x = x if xla.holds(x) else x.to(device_of(*indices))
     bounds = _Bounds(x)
     return bounds.marked(lowered(aten.index.Tensor, x.dtype, x, bounds.keep_each(indices)))
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torch_xla_ext._compat import autograd
+from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext._compat.autograd import DispatchKey
-from torch_xla_ext.patching.kernels import xla_kernel
+from torch_xla_ext.patching.kernels import autograd_kernel, xla_kernel
 from torch_xla_ext.patching.registry import When, patch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,13 +24,16 @@ def _overload(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
+def _target(name: str) -> str:
+    return f"torch:ops.aten.{name if '.' in name else name + '.default'}"
+
+
 def _declare(name: str, why: str, kernel: Callable[..., Any]) -> None:
     def replacement(_previous: Any, *args: Any, **kwargs: Any) -> Any:
         with autograd.set_excluded(autograd.AUTOCAST_XLA, True):
             return kernel(*args, **kwargs)
 
-    target = f"torch:ops.aten.{name if '.' in name else name + '.default'}"
-    patch(target, When.IMPORT_TORCH_XLA, why, how=xla_kernel)(replacement)
+    patch(_target(name), When.IMPORT_TORCH_XLA, why, how=xla_kernel)(replacement)
 
 
 def correct(names: str, why: str) -> Callable[[F], F]:
@@ -59,8 +62,13 @@ def correct_each(names: str, why: str) -> Callable[[F], F]:
     return declare
 
 
+def correct_with_gradient(name: str, why: str, parameters: str) -> Callable[[F], F]:
+    """The function gets XLA tensors before autograd does, also DTensors and `torch.compile`'s."""
+    return patch(_target(name), When.IMPORT_TORCH_XLA, why, parameters, how=autograd_kernel)
+
+
 def _wrapped(tensor: torch.Tensor) -> torch.Tensor:
-    is_bare = tensor.is_xla and not autograd.is_functional(tensor)
+    is_bare = xla.holds(tensor) and not autograd.is_functional(tensor)
     return autograd.to_functional(tensor) if is_bare else tensor
 
 
@@ -108,7 +116,7 @@ def lowered(operator: Any, dtypes: Any, *args: Any, **kwargs: Any) -> Any:
     """
     form, names = _out_form(operator)
     dtypes = [dtypes] if isinstance(dtypes, torch.dtype) else dtypes
-    device = next(x.device for x in args if isinstance(x, torch.Tensor) and x.is_xla)
+    device = next(x.device for x in args if isinstance(x, torch.Tensor) and xla.holds(x))
     outputs = [torch.empty((), dtype=dtype, device=device) for dtype in dtypes]
     return form(*args, **kwargs, **dict(zip(names, outputs, strict=True)))
 

@@ -14,6 +14,7 @@ run_on_cpu(
     "linalg_inv_ex _linalg_slogdet",
     "Runs on the CPU, since torch_xla does not notice that a matrix is singular",
 )
+run_on_cpu("_pdist_forward", "Runs on the CPU, since torch_xla has the wrong norm for some `p`")
 
 
 @correct("baddbmm", "Ignores the first operand if `beta` is 0, even where that is NaN")

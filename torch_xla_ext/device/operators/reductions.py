@@ -115,7 +115,7 @@ _COUNTS = "Gives int64, where torch_xla gives the input's dtype"
 
 @correct("count_nonzero count_nonzero.dim_IntList", _COUNTS)
 def _count_nonzero(x: Tensor, dims: Dims | int = None) -> Tensor:
-    return (x != 0).sum(dims)
+    return aten.sum(x != 0, [dims] if isinstance(dims, int) else dims)
 
 
 @correct("trace", _COUNTS)

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from torch_xla_ext._compat import autograd
-from torch_xla_ext.device.operators.kernels import correct, decompose, lowered
-from torch_xla_ext.patching.kernels import autograd_kernel
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.device.operators.kernels import (
+    correct,
+    correct_with_gradient,
+    decompose,
+    lowered,
+)
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -53,12 +56,10 @@ def _strided(
 
 
 for _name in ("as_strided", "as_strided_copy"):
-    patch(
-        f"torch:ops.aten.{_name}.default",
-        When.IMPORT_TORCH_XLA,
+    correct_with_gradient(
+        _name,
         "Reads the elements that the strides name, from the start of a slice too",
         "self size stride storage_offset",
-        how=autograd_kernel,
     )(functools.partial(_strided, getattr(aten, _name).default))
 
 

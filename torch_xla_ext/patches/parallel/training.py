@@ -5,35 +5,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
-from torch.nn.utils import clip_grad
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import NAME
 from torch_xla_ext.patching.registry import When, patch, wrap
 
 _Original = Callable[..., Any]
-
-
-@patch(
-    "torch_xla._patched_functions:clip_grad_norm_",
-    When.FIRST_GROUP,
-    "Gives XLA DTensors back to torch's own function, which torch_xla replaces with this one",
-    "parameters max_norm norm_type error_if_nonfinite foreach",
-)
-def _clip(
-    original: _Original,
-    parameters: Any,
-    max_norm: float,
-    norm_type: float = 2.0,
-    error_if_nonfinite: bool = False,
-    foreach: bool | None = None,
-) -> Any:
-    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    if any(isinstance(each, DTensor) and xla.holds(each) for each in parameters):
-        return clip_grad.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
-    return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
-
 
 _FOREACH = "Takes `foreach=True` as a hint, where torch would raise. XLA fuses the loop by itself"
 

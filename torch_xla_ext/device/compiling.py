@@ -1,0 +1,67 @@
+"""How `torch.compile` records a graph, which it then replays for all later inputs."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+
+from torch_xla_ext._compat import xla
+from torch_xla_ext.device.seeding import state_kept
+from torch_xla_ext.patching.registry import When, patch
+
+_Original = Callable[..., Any]
+_BRIDGE = "torch_xla._dynamo.dynamo_bridge"
+_DRAWS = "Makes the first call of a compiled function draw what a later call would"
+_recordings: list[object] = []
+
+
+def is_recording() -> bool:
+    """Whether `torch.compile` is tracing a graph that it will replay as it is."""
+    return bool(_recordings)
+
+
+def _with_own_buffers(arguments: Sequence[Any]) -> list[Any]:
+    """The arguments, with a copy in the place of each one whose buffer may be another's too.
+
+    torch_xla knows an input by the id of one tensor that holds its buffer. It would take any other
+    holder for that input or for a constant. Scalars of equal value all share one buffer.
+    """
+    torch_xla.sync(reset_scope=False)
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor) and xla.holds(x)]
+    xla.graph_parameters(tensors)  # A tensor may claim its buffer when a graph first uses it.
+    owners = {id(x): xla.graph_parameters([x])[0] for x in tensors}
+    uses = collections.Counter(map(xla.tensor_id, tensors))
+
+    def is_sole_holder(x: torch.Tensor) -> bool:
+        own = xla.tensor_id(x)
+        return x.dim() > 0 and uses[own] == 1 and owners[id(x)] == [own]
+
+    return [x.clone() if id(x) in owners and not is_sole_holder(x) else x for x in arguments]
+
+
+@patch(
+    f"{_BRIDGE}:extract_compiled_graph", When.IMPORT_TORCH_XLA, _DRAWS, "xla_model", on_import=True
+)
+def _compile(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    with state_kept():
+        return original(*args, **kwargs)
+
+
+@patch(
+    f"{_BRIDGE}:extract_graph_helper",
+    When.IMPORT_TORCH_XLA,
+    f"{_DRAWS}. Keeps inputs that share a buffer apart, where later calls got stale values",
+    "xla_model",
+    "xla_args",
+    on_import=True,
+)
+def _record(original: _Original, xla_model: Any, *args: Any, **kwargs: Any) -> Any:
+    _recordings.append(xla_model)
+    try:
+        with state_kept():
+            xla_model.xla_args = _with_own_buffers(xla_model.xla_args)
+            return original(xla_model, *args, **kwargs)
+    finally:
+        _recordings.pop()

@@ -1,0 +1,55 @@
+"""Activation functions, and softmax."""
+
+from typing import Any
+
+import torch
+
+from torch_xla_ext._compat import autograd
+from torch_xla_ext.device.layers.precision import ROUNDED, compute_in_float32, in_float32, wide
+from torch_xla_ext.device.operators.kernels import (
+    correct,
+    correct_each,
+    correct_with_gradient,
+    decompose,
+)
+
+compute_in_float32("gelu gelu_backward silu mish softplus softplus_backward")
+compute_in_float32("_softmax _log_softmax")
+
+decompose("elu_backward", "It took the input for the result: ELU, SELU and CELU trained wrongly")
+decompose(
+    "elu log_sigmoid_forward log_sigmoid_backward",
+    "It lost small values to rounding, and in half precision their gradients too",
+)
+decompose(
+    "hardtanh_backward hardsigmoid_backward hardswish_backward",
+    "At a kink, as at 0 for ReLU6, it took the slope of the other side",
+)
+decompose("threshold softshrink", "It turned NaN into a number")
+
+
+@correct("celu", "It is ELU with other constants. Its graph key omitted `alpha`")
+def _celu(x: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
+    if alpha == 0:
+        raise RuntimeError("ZeroDivisionError: alpha cannot be 0 for CELU")
+    return torch.ops.aten.elu(x, alpha, 1, 1 / alpha)
+
+
+@correct_each("_softmax_backward_data _log_softmax_backward_data", ROUNDED)
+def _softmax_backward(
+    operator: Any, gradient: torch.Tensor, output: torch.Tensor, dim: int, dtype: torch.dtype
+) -> torch.Tensor:
+    return in_float32(operator, gradient, output, dim, dtype).to(dtype)
+
+
+def _widen_ahead_of_autograd(name: str) -> None:
+    """For a gradient that functionalization takes apart before any kernel for XLA sees it."""
+    operator = getattr(torch.ops.aten, name).default
+
+    @correct_with_gradient(name, ROUNDED, "grad_output self")
+    def kernel(gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return autograd.recording_kernel(operator)(wide(gradient), wide(x)).to(x.dtype)
+
+
+_widen_ahead_of_autograd("silu_backward")
+_widen_ahead_of_autograd("mish_backward")

@@ -1,0 +1,27 @@
+"""Gives back the parts of `torch.nn` that importing torch_xla replaces, for CPU tensors too."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from torch_xla_ext.patching.registry import When, patch
+
+
+def _assign(target: str, value: Callable[..., Any]) -> None:
+    owner, _, name = target.partition(":")
+    setattr(pkgutil.resolve_name(owner), name, value)
+
+
+for _target, _original, _why in [
+    (
+        "torch.nn:GRU",
+        "torch.nn.modules.rnn:GRU",
+        "Is torch's own again. torch_xla's fails on the CPU, and may ignore `bidirectional`",
+    ),
+    (
+        "torch.nn.utils:clip_grad_norm_",
+        "torch.nn.utils.clip_grad:clip_grad_norm_",
+        "Is torch's own again. torch_xla's overlooks a NaN, and fails on DTensors",
+    ),
+]:
+    patch(_target, When.IMPORT_TORCH_XLA, _why, how=_assign)(pkgutil.resolve_name(_original))
