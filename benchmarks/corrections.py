@@ -6,6 +6,7 @@ step, so that they share the machine's noise. Only the tracing thread's CPU time
 """
 
 import multiprocessing
+import operator
 import os
 import statistics
 import time
@@ -54,9 +55,7 @@ def main() -> None:
     stock = times["stock"][WARM_UP:]
     print(f"stock: {1000 * statistics.median(stock):.1f} ms")
     for variant in VARIANTS[1:]:
-        ratios = [
-            ours / theirs for ours, theirs in zip(times[variant][WARM_UP:], stock, strict=True)
-        ]
+        ratios = map(operator.truediv, times[variant][WARM_UP:], stock)
         print(f"{variant}: {statistics.median(ratios):.3f}")
 
 

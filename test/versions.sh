@@ -18,7 +18,7 @@ declare -A image=(
 declare -A libtpu=([kaggle]=0.0.17 [colab]=0.0.21.1)
 value_tests=(
   test/backend/test_{collectives,objects,differential,random,schedule,spmd}.py
-  test/data
+  test/data test/device
   test/integrations/test_{accelerate,accelerate_loaders,accelerate_training,trainer}.py
   test/integrations/test_lightning_{trainer,fabric}.py
   test/project/test_versions.py
