@@ -76,10 +76,11 @@ def parts_of_other_shapes(rank, world):
 
 
 def log_beside_a_functional_gather(rank, world):
-    whole = funcol.all_gather_tensor(xla(rank + 2) * 3, 0, dist.group.WORLD) + 0
+    part = xla(rank + 2) * 3
+    metric = part.square() if rank == 0 else None
+    whole = funcol.all_gather_tensor(part, 0, dist.group.WORLD) + 0
     if rank == 0:
-        spread = whole.std()
-        spread.item()
+        (whole.std() + metric).item()
     torch_xla.sync()
     same(whole, [6, 9])
 

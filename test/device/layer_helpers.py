@@ -42,7 +42,7 @@ class Subject:
     name: str
     samples: Callable
     supports_autograd: bool = True
-    inplace_variant, supports_out = None, False
+    inplace_variant, supports_out, is_chain = None, False, True
 
     @property
     def full_name(self):

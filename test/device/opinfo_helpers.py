@@ -48,9 +48,12 @@ NO_ONE_ANSWER = {
 ANY_OF_EQUALS = r"sort|argsort|topk|kthvalue"
 # These get no NaN and no infinities.
 ONLY_FINITE_VALUES = {
-    "LAPACK defines no result": r"linalg\..*|lu.*|svd.*|pca_lowrank|qr|cholesky.*|pinverse",
+    "LAPACK defines no result": r"linalg\..*|lu.*|svd.*|pca_lowrank|qr|cholesky.*|pinverse"
+    r"|triangular_solve",
     "no integer stands for them": r"byte|char|short|int|long",
-    "the CPU's own `mean` and `norm` give other results": r"(var|std)_mean|cdist",
+    "the CPU's own `mean` and `norm` give other results": r"(var|std)_mean|cdist|native_layer_norm",
+    "NaN or an infinity, by the order of operations": r"lerp|.*interpolate",
+    "a window with NaN has no derivative": r"max_pool2d_with_indices_backward",
 }
 
 
@@ -91,7 +94,7 @@ def outcome(function, arguments, device, widen=False):
     return tree_map_only(torch.Tensor, torch.Tensor.detach, parts)
 
 
-def _fault(got, expected, exact):
+def _fault(got, expected, exact, typical_of):
     """Why `got` is not `expected`. For half precision, `exact` is the CPU's float32 value."""
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return f"{got.dtype}{list(got.shape)}, not {expected.dtype}{list(expected.shape)}"
@@ -104,7 +107,7 @@ def _fault(got, expected, exact):
             exact = exact.to(wide)
             eps = torch.finfo(dtype if dtype in HALVES else torch.float16).eps
             own, typical = ((x.abs().nan_to_num(0, 0)) for x in (expected - exact, exact))
-            atol = 2 * own.max() + 4 * eps * typical.mean()
+            atol = 2 * own.max() + 4 * eps * typical_of(typical)
             right |= torch.isclose(got, exact, rtol=4 * eps, atol=atol.item(), equal_nan=True)
     else:
         right = got == expected
@@ -114,7 +117,7 @@ def _fault(got, expected, exact):
     return f"{len(got)} of {right.numel()} differ: {got[:3].tolist()}, not {expected[:3].tolist()}"
 
 
-def difference(got, expected, exact=None, values=True):
+def difference(got, expected, exact=None, values=True, typical_of=torch.mean):
     """The first difference between two outcomes, or None."""
     for part, references in expected.items():
         if len(got[part]) != len(references):
@@ -125,7 +128,7 @@ def difference(got, expected, exact=None, values=True):
                 actual, reference = torch.zeros_like(actual), torch.zeros_like(reference)
             elif part == "gradient" and not reference.isfinite().all():
                 continue  # There is no derivative at this point.
-            if fault := _fault(actual, reference, exact and exact[part][index]):
+            if fault := _fault(actual, reference, exact and exact[part][index], typical_of):
                 return f"{part} {index}: {fault}"
     return None
 
@@ -197,6 +200,8 @@ def _calls(op, dtype, count):
 def _judge(op, dtype, calls, announce):
     """Yields (label, verdict, detail). The calls share a graph, unless that one fails."""
     values = not _is_in(NO_ONE_ANSWER, op)
+    # In a module, one operator's rounding of a large value is an error in the next one's small one.
+    typical_of = torch.max if getattr(op, "is_chain", False) else torch.mean
     traced = {}
     for label, (function, arguments) in calls.items():
         announce([label])
@@ -213,7 +218,7 @@ def _judge(op, dtype, calls, announce):
     announce(list(traced))
     try:
         torch_xla.sync(wait=True)
-        faults = {label: difference(*traced[label], values) for label in traced}
+        faults = {label: difference(*traced[label], values, typical_of) for label in traced}
     except Exception as error:
         labels, message = list(traced), " ".join(str(error).split())[:300]
         traced.clear()

@@ -169,7 +169,8 @@ def test_operator_samples_with_one_key_have_one_program(rank, world, part, parts
     torch.ones(1).to("xla")  # Autograd counts the devices at its first backward pass.
     torch_xla._XLAC._set_allow_execution(False)  # An operator that reads its input then raises.
     for op in op_db[part::parts]:
-        if torch.float32 not in op.supported_dtypes("cpu"):
+        # On the CPU, these two crash in evaluation mode if they have no running statistics.
+        if "native_batch_norm" in op.name or torch.float32 not in op.supported_dtypes("cpu"):
             continue
         samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
         for sample in itertools.islice(samples, 12):
@@ -201,7 +202,7 @@ def test_operator_samples_with_one_key_have_one_program(rank, world, part, parts
                 "torch_xla_ext.backend.lifecycle",
                 "torch_xla_ext.accelerate",
                 "torch_xla_ext.lightning",
-                "torch_xla_ext.cli.check.worker",
+                "torch_xla_ext.transport.device",
                 "torch_xla_ext; torch_xla_ext.ShardedDeviceLoader",
                 "torch; torch.xla.manual_seed(1)",
                 "torch; torch.distributed.init_process_group('xlax')",

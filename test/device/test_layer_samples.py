@@ -19,7 +19,7 @@ COMPILED = (
 
 def check(jobs, count, share=0.9):
     records = sweep(jobs, count)
-    assert report(records) == []
+    assert not (faults := report(records)), "\n".join(faults)
     verdicts = collections.Counter(record["verdict"] for record in records)
     assert verdicts["right"] >= share * len(records) > 0, report(records, ["raises"])
 

@@ -396,3 +396,39 @@ def test_clip_grad_norm_is_torchs_own(rank, world, order):
     agrees(clip, torch.tensor([3.0, 4]), torch.tensor([-12.0]))
     got = on_device(clip, torch.tensor([3.0, 4]), torch.tensor([math.nan]))
     assert all(each.isnan().all() for each in tensors(got))
+
+
+@alone
+def test_sigmoid_in_half_precision(rank, world):
+    x = torch.tensor([-16, -11, 6], dtype=torch.float16)
+    same(on_device(torch.sigmoid, x)["result"][0], x.sigmoid())
+
+
+COMPILED = {
+    "selu": F.selu,
+    "selu_": lambda x: F.selu(x * 1, inplace=True),
+    "kl_div": lambda x: F.kl_div(x, x.exp(), reduction="sum"),
+    "std": lambda x: [aten.std(x), aten.std.dim(x, [0])],
+    "cross": lambda x: torch.cross(x, x.t(), 0),
+    "diag": torch.diag,
+    "logdet": lambda x: torch.logdet(x @ x.t()),
+    "inverse": torch.inverse,
+    "qr": lambda x: torch.qr(x)[1].abs(),
+    "svd": lambda x: torch.svd(x)[1],
+    "max_pool2d": lambda x: F.max_pool2d(x[None], 2, return_indices=True),
+}
+
+
+@pytest.mark.parametrize("name", COMPILED)
+@alone
+def test_what_only_a_compiled_graph_got_wrong(rank, world, name):
+    x = noise(3, 3)
+    got = agrees(partial(run_compiled, COMPILED[name]), x, tolerance=1e-3, run=anywhere)
+    assert [y.dtype for y in got["result"]] == [y.dtype for y in tensors(COMPILED[name](x))]
+
+
+@alone
+def test_max_pool_points_to_nan_and_into_a_window_of_minus_infinity(rank, world):
+    x = torch.tensor([[[1, math.nan, -math.inf, -math.inf], [2, 3, -math.inf, -math.inf]]])
+    agrees(F.max_pool2d, x, 2, return_indices=True)
+    agrees(F.max_pool2d, x, 2, padding=1, return_indices=True)

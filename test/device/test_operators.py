@@ -133,6 +133,10 @@ CASES = {
     "gradient of singular values": (gradient(torch.linalg.svdvals), rand(2, 5, 2)),
     "inverse of a singular matrix": (lambda x: torch.linalg.inv_ex(x).info, SINGULAR),
     "slogdet of a singular matrix": (torch.linalg.slogdet, SINGULAR),
+    "matrix_rank into out": (
+        lambda x, out: (torch.linalg.matrix_rank(x, out=out), out),
+        *(torch.eye(3), tensor(0)),
+    ),
     "baddbmm with beta=0": (lambda x: (x * nan).baddbmm(x, x, beta=0), rand(1, 2, 2)),
     "linspace of integers": (
         lambda x: torch.linspace(0, 10, 4, dtype=int32, device=x.device) * x,

@@ -5,6 +5,7 @@ import collections
 import pytest
 import torch
 
+import layer_helpers
 from opinfo_helpers import difference, report, select, sweep
 
 CORRECTED = {
@@ -35,8 +36,8 @@ def test_a_few_samples_of_each_corrected_operator(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_all_samples_of_all_operators(part):
-    records = sweep(select()[part::PARTS])
-    assert report(records) == []
+    records = sweep(layer_helpers.operators(".*")[part::PARTS])
+    assert not (faults := report(records)), "\n".join(faults)
     verdicts = collections.Counter(record["verdict"] for record in records)
     assert verdicts["right"] > 0.9 * len(records), verdicts
 

@@ -6,6 +6,7 @@ import torch
 
 from torch_xla_ext._compat import autograd
 from torch_xla_ext.device.layers.precision import ROUNDED, compute_in_float32, in_float32, wide
+from torch_xla_ext.device.operators.dtypes import floating
 from torch_xla_ext.device.operators.kernels import (
     correct,
     correct_each,
@@ -15,6 +16,12 @@ from torch_xla_ext.device.operators.kernels import (
 
 compute_in_float32("gelu gelu_backward silu mish softplus softplus_backward")
 compute_in_float32("_softmax _log_softmax")
+
+
+@correct("sigmoid", ROUNDED)
+def _sigmoid(x: torch.Tensor) -> torch.Tensor:
+    return in_float32(torch.ops.aten.sigmoid.default, x.to(floating(x.dtype)))
+
 
 decompose("elu_backward", "It took the input for the result: ELU, SELU and CELU trained wrongly")
 decompose(

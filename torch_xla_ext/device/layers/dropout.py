@@ -3,6 +3,7 @@
 import torch
 
 from torch_xla_ext.device.layers.precision import wide
+from torch_xla_ext.device.operators.dtypes import floating
 from torch_xla_ext.device.operators.kernels import correct
 
 
@@ -15,3 +16,8 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     # Half precision has too few values between 0 and 1 to draw with.
     kept = torch.ops.aten.uniform(torch.empty_like(x, dtype=torch.float32)) >= p
     return (wide(x) * kept * (0 if p == 1 else 1 / (1 - p))).to(x.dtype), kept
+
+
+@correct("native_dropout_backward", "Gives floats for a gradient of integers, as the CPU does")
+def _dropout_backward(gradient: torch.Tensor, kept: torch.Tensor, scale: float) -> torch.Tensor:
+    return (wide(gradient * kept) * float(scale)).to(floating(gradient.dtype))

@@ -8,7 +8,7 @@ import torch
 
 from torch_xla_ext._compat import autograd
 from torch_xla_ext.device.layers.precision import compute_in_float32, in_float32, wide
-from torch_xla_ext.device.operators.kernels import correct_each, correct_with_gradient
+from torch_xla_ext.device.operators.kernels import correct_each, correct_with_gradient, lowered
 
 aten = torch.ops.aten
 
@@ -52,6 +52,18 @@ def _average(
         window = (each[dim % len(each)] for each in (size, stride or size, padding))
         sums = _window_sums(sums, dim, *window, averages.shape[dim])  # type: ignore[call-arg]
     return sums.div(divisor, rounding_mode=None if x.is_floating_point() else "trunc").to(x.dtype)
+
+
+@correct_each(
+    "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d",
+    "Its indices missed NaN and -inf, and were int32 under `torch.compile`",
+)
+def _maxima(operator: Any, x: torch.Tensor, *window: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    values, indices = lowered(operator, [x.dtype, torch.int64], x, *window)
+    if x.is_floating_point():  # This enters the graph only if the indices are used.
+        keys = x.nan_to_num(torch.finfo(x.dtype).max)
+        _, indices = lowered(operator, [x.dtype, torch.int64], keys, *window)
+    return values, indices + torch.zeros_like(values, dtype=torch.int64)
 
 
 class _Maxima(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 from torch_xla_ext.device.operators import (  # noqa: F401
     arithmetic,
+    composites,
     extremes,
     factories,
     indexing,

@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_xla_ext.device.operators.kernels import correct, lowered, run_on_cpu
+from torch_xla_ext.device.operators.kernels import (
+    correct,
+    correct_with_gradient,
+    lowered,
+    run_on_cpu,
+)
 
 aten = torch.ops.aten
 
@@ -21,3 +26,14 @@ run_on_cpu("_pdist_forward", "Runs on the CPU, since torch_xla has the wrong nor
 def _add_products(x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     x = torch.zeros_like(x) if beta == 0 else x
     return lowered(aten.baddbmm.default, x.dtype, x, left, right, beta=beta, alpha=alpha)
+
+
+def _rank_into(x: Tensor, *args: Any, out: Tensor, **options: Any) -> Tensor:
+    rank = torch.linalg.matrix_rank(x, *args, **options)
+    return out.resize_(rank.shape).copy_(rank)
+
+
+for _name in ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_out"):
+    correct_with_gradient(f"linalg_matrix_rank.{_name}", "Writes its result to `out`", "")(
+        _rank_into
+    )
