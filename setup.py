@@ -13,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 MODULES = [
     "torch_xla_ext.multicpu._bridge",
     "torch_xla_ext.guard._native",
-    "torch_xla_ext.device._executor",
+    "torch_xla_ext._compat._executor",
     "torch_xla_ext.cli.tpu._libtpu",
 ]
 

@@ -23,7 +23,7 @@ def serve(variant: str, pipe: Connection) -> None:
     import torch_xla
 
     if variant == VARIANTS[1]:
-        from torch_xla_ext.device import _executor
+        from torch_xla_ext._compat import _executor
 
         _executor.install(torch_xla._XLAC.__file__)
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation="gelu")

@@ -15,8 +15,8 @@ A process group cannot reach everything that a distributed program calls, so xla
 functions of other packages. This page lists them all, by the moment at which they are installed.
 `make docs` writes it from the list in the code.
 
-The patches to torch and torch_xla act only on XLA tensors and xlax groups, or give back what importing
-torch_xla took away. [Corrections](corrections.md) sums up those that change a value.
+The patches to torch and torch_xla act only on XLA tensors and xlax groups, or give back what
+importing torch_xla took away. [Corrections](corrections.md) sums up those that change a value.
 The patches to accelerate and transformers are installed only where accelerate runs on XLA, so
 `USE_TORCH_XLA=0` turns them off. The patches to `lightning` are also made to its separate packages,
 `pytorch_lightning` and `lightning_fabric`, each when the program imports it.

@@ -27,6 +27,10 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
+from torch_xla_ext.device import launching
+
+# With TEST_LAUNCHER=launch, xlax ranks start as under `torch_xla.launch`, with no RANK.
+LAUNCHER = os.environ.get("TEST_LAUNCHER", "torchrun")
 ROOT = Path(__file__).parent.parent
 # A deadline only ends a hang. A busy machine takes several times as long as an idle one, so give
 # a test about ten times the seconds that it needs.
@@ -66,9 +70,16 @@ def _rank_main(function, rank, world, folder, env, init):
     def main():
         if init is not None:
             dist.init_process_group(**init)
+            if "RANK" not in os.environ:  # The ranks have met through a program on the device.
+                xm.wait_device_ops()
+                met.clear_all()
         return function(rank, world)
 
-    _report(main, rank, folder)
+    if "RANK" in os.environ or init is None:
+        _report(main, rank, folder)
+    else:  # What `torch_xla.launch` runs in each process. The strict device shifts the ordinals.
+        index = (rank - 1) % world if os.environ["MULTICPU_STRICT"] == "1" else rank
+        _report(lambda: launching.run_process(index, world, main)[rank], rank, folder)
     time.sleep(3600)  # A rank that left early would look like a failure to its peers.
 
 
@@ -111,6 +122,9 @@ def _forked(
         "GLOO_SOCKET_IFNAME": "lo",
         "SHARED_DIR": "{dir}",
     }
+    if LAUNCHER == "launch" and backend == "xlax" and not by_ordinal:
+        kept = "MASTER_PORT", "GLOO_SOCKET_IFNAME", "SHARED_DIR"
+        launcher = {name: launcher[name] for name in kept}
     pids = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

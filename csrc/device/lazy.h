@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -49,6 +50,8 @@ struct BufferInfo {
 };
 
 struct Buffer {
+  bool HasValue() const { return reinterpret_cast<bool (**)(const Buffer*)>(vtable)[4](this); }
+
   void* vtable;
   Device device;
   char shape[80];
@@ -83,6 +86,24 @@ struct PostOrder {
   std::unordered_map<const Node*, int> emission_map;
   std::vector<std::shared_ptr<Buffer>> parameters;
   std::vector<size_t> parameter_sequence;  // It goes into the graph's key, and nowhere else.
+};
+
+struct MultiWait {
+  char fields[112];
+};
+
+struct Unlocker {
+  char unlock[32];
+  std::exception_ptr status;  // Whichever thread next locks the device throws it.
+};
+
+// A launch on its way to the runtime. It holds the device's lock until the runtime has taken it.
+struct Launch {
+  void* vtable;
+  MultiWait wait;
+  std::vector<size_t> indices;
+  std::vector<Unlocker> unlockers;
+  std::vector<std::shared_ptr<Buffer>> parameters;
 };
 
 }  // namespace lazy

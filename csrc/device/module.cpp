@@ -4,9 +4,12 @@
 #include <optional>
 
 #include "donation.h"
+#include "failures.h"
 #include "graph.h"
 #include "graph_key.h"
+#include "precision.h"
 #include "reads.h"
+#include "runtime.h"
 
 namespace py = pybind11;
 
@@ -16,10 +19,22 @@ namespace {
 lazy::PostOrder (*post_order)(void*, const std::vector<lazy::Value>&, lazy::Collection*);
 void (*lock_device)(void*, lazy::Collection*);
 
+thread_local bool is_sorting = false, has_lock = false;
+
+// torch locks the device in here for each input that has no buffer yet.
+lazy::PostOrder Sort(void* executor, const std::vector<lazy::Value>& roots,
+                     lazy::Collection* collection) {
+  has_lock = HasDropped() && !collection->indices.empty() && IsSpmd(collection->device);
+  if (has_lock) lock_device(executor, collection);
+  is_sorting = true;
+  std::unique_ptr<bool, void (*)(bool*)> ended(&is_sorting, [](bool* flag) { *flag = false; });
+  return post_order(executor, roots, collection);
+}
+
 // Every graph passes here before it is hashed, compiled or launched.
 lazy::PostOrder RunPostOrder(void* executor, const std::vector<lazy::Value>& roots,
                              lazy::Collection* collection) {
-  auto sort = [&](const auto& values) { return post_order(executor, values, collection); };
+  auto sort = [&](const auto& values) { return Sort(executor, values, collection); };
   BeginGraph();
   EndSparing();  // The last launch may have failed to compile.
   lazy::PostOrder graph = sort(roots);
@@ -36,6 +51,11 @@ void LockDevice(void* executor, lazy::Collection* collection) {
   EndSparing();
   CheckExecution(*collection);
   lock_device(executor, collection);
+  if (!collection->stores_results && collection->may_donate) CheckJointRead();
+  // torch would next look at the first shard of an input that has none.
+  if (is_sorting && (has_lock || UnreportedLaunch()) && IsSpmd(collection->device)) {
+    throw std::runtime_error(Failure());
+  }
 }
 
 void Install(const std::string& path) {
@@ -44,6 +64,8 @@ void Install(const std::string& path) {
   InstallGraph(xlac);
   InstallGraphKey(xlac);
   InstallReads(xlac);
+  InstallFailures(xlac);
+  InstallRuntime(xlac);
   xlac.Redirect(
       "_ZN5torch4lazy17LazyGraphExecutor12RunPostOrderERKSt6vectorINS0_5ValueESaIS3_EEPNS1_"
       "20SyncTensorCollectionE",
@@ -55,11 +77,12 @@ void Install(const std::string& path) {
 
 // From any thread. No guard object: at exit, taking the GIL unwinds a daemon thread, which a
 // destructor would turn into an abort.
-void CallBack(PyObject* function, bool argument) {
+template <typename Call>
+void CallBack(Call call) {
   if (!Py_IsInitialized()) return;
   PyGILState_STATE state = PyGILState_Ensure();
   std::optional<py::error_already_set> error;
-  if (PyObject* result = PyObject_CallOneArg(function, argument ? Py_True : Py_False)) {
+  if (PyObject* result = call()) {
     Py_DECREF(result);
   } else {
     error.emplace();
@@ -74,10 +97,27 @@ PYBIND11_MODULE(_executor, m) {
   m.def("install", Install);
   m.def("swap_node_attributes", SwapNodeAttributes);
   m.def("set_lowering_settings", SetLoweringSettings);
+  m.def("set_least_precision", SetLeastPrecision);
   m.def("watch_reads", [](std::string prefix, py::function before_read) {
     PyObject* function = before_read.release().ptr();
-    WatchReads(std::move(prefix), [function](bool depends) { CallBack(function, depends); });
+    WatchReads(std::move(prefix), [function](bool depends) {
+      CallBack([&] { return PyObject_CallOneArg(function, depends ? Py_True : Py_False); });
+    });
   });
+  m.def("on_lost_read", [](py::function explain) {
+    PyObject* function = explain.release().ptr();
+    OnLostRead([function] { CallBack([&] { return PyObject_CallNoArgs(function); }); });
+  });
+  m.def("mark_helper_thread", MarkHelperThread);
+  m.def("is_helper_thread", IsHelperThread);
+  m.def("launches", Launches);
+  m.def("has_dropped", HasDropped);
+  m.def("unreported_launch", UnreportedLaunch);
+  m.def("failure", Failure);
+  m.def("settle", Settle, py::call_guard<py::gil_scoped_release>());
+  m.def("report", Report);
+  m.def("drop_launches", DropLaunches);
+  m.def("rename_devices", RenameDevices);
 }
 
 }  // namespace device

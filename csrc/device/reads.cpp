@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "failures.h"
 #include "graph.h"
 
 namespace device {
@@ -51,13 +52,14 @@ bool DependsOnCollective(const lazy::Node* root) {
 
 // torch_xla always passes the `device` field of the tensor that it is about to read.
 void WaitForDevice(void* executor, const lazy::Device& device) {
-  if (const Watcher* watching = watcher) {
-    const auto* tensor = reinterpret_cast<const lazy::TensorData*>(
-        reinterpret_cast<const char*>(&device) - offsetof(lazy::TensorData, device));
+  const auto* tensor = reinterpret_cast<const lazy::TensorData*>(
+      reinterpret_cast<const char*>(&device) - offsetof(lazy::TensorData, device));
+  if (const Watcher* watching = watcher; watching && !IsHelperThread()) {
     const lazy::Node* root = tensor->handle ? nullptr : tensor->ir_value.node.get();
     watching->before_read(root && DependsOnCollective(root));
   }
   wait_for_device(executor, device);
+  CheckRead(*tensor);
 }
 
 }  // namespace

@@ -1,11 +1,53 @@
 #include "beacon.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <chrono>
+#include <list>
 
 namespace guard {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Past this many, the caller that has been there longest is dropped.
+constexpr size_t kMaxCallers = 128;
+
+// One connection to a beacon. One that is idle, or froze halfway, holds up no other.
+struct Caller {
+  explicit Caller(int fd) : fd(fd) {}
+  Caller(const Caller&) = delete;
+  ~Caller() { close(fd); }
+
+  short Awaited() const { return reply.empty() ? POLLIN : POLLOUT; }
+
+  // Whether the whole request is here.
+  bool Receive() {
+    char chunk[4096];
+    ssize_t count;
+    while ((count = recv(fd, chunk, sizeof(chunk), 0)) > 0 && request.size() < kMaxMessageBytes) {
+      request.append(chunk, count);
+    }
+    done = count > 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
+    return count == 0;
+  }
+
+  void Send() {
+    ssize_t count = send(fd, reply.data(), reply.size(), MSG_NOSIGNAL);
+    if (count >= 0) reply.erase(0, count);
+    done = count < 0 ? errno != EAGAIN && errno != EINTR : reply.empty();
+  }
+
+  const int fd;
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(5);
+  std::string request, reply;
+  bool done = false;
+};
+
+}  // namespace
 
 std::vector<std::string> SplitFields(const std::string& message) {
   std::vector<std::string> fields(1);
@@ -86,28 +128,29 @@ std::vector<std::string> Beacon::Farewells() {
 }
 
 void Beacon::Serve() {
+  std::list<Caller> callers;
   while (!stopped_) {
-    int connection = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC);
-    if (connection >= 0) {
-      Answer(connection);
-      close(connection);
+    std::vector<pollfd> polled{{listener_, POLLIN, 0}};
+    for (const Caller& caller : callers) polled.push_back({caller.fd, caller.Awaited(), 0});
+    poll(polled.data(), polled.size(), callers.empty() ? -1 : 200);
+    auto event = polled.begin() + 1;
+    for (Caller& caller : callers) {
+      if (!(event++)->revents) continue;
+      if (caller.reply.empty() && caller.Receive()) caller.reply = Answer(caller.request);
+      if (!caller.reply.empty()) caller.Send();
+    }
+    callers.remove_if([](const Caller& c) { return c.done || Clock::now() > c.deadline; });
+    if (!polled[0].revents) continue;
+    if (int fd = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); fd >= 0) {
+      callers.emplace_back(fd);
+      if (callers.size() > kMaxCallers) callers.pop_front();
     } else if (!stopped_) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));  // Say, out of descriptors.
     }
   }
 }
 
-void Beacon::Answer(int connection) {
-  // A caller that froze halfway must not make this rank look frozen too.
-  timeval patience{0, 200'000};
-  setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
-  setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
-  std::string request;
-  char chunk[4096];
-  for (ssize_t got; (got = recv(connection, chunk, sizeof(chunk), 0)) != 0;) {
-    if (got < 0 || request.size() > kMaxMessageBytes) return;
-    request.append(chunk, got);
-  }
+std::string Beacon::Answer(const std::string& request) {
   std::vector<std::string> fields = SplitFields(request);
   std::string reply = "unknown group";
   if (fields.size() == 3 && fields[0] == token_) {
@@ -120,7 +163,7 @@ void Beacon::Answer(int connection) {
     reply = token_ + '\0' + std::to_string(entered) + '\0' + std::to_string(activity.waiting) +
             '\0' + activity.History() + '\0' + Verdict() + '\0' + activity.Stack();
   }
-  send(connection, reply.data(), reply.size(), MSG_NOSIGNAL);
+  return reply;
 }
 
 }  // namespace guard

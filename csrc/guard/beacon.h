@@ -60,7 +60,7 @@ class Beacon {
 
  private:
   void Serve();
-  void Answer(int connection);
+  std::string Answer(const std::string& request);
 
   const int listener_;
   const std::string token_;

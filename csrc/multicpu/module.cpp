@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "capacity.h"
 #include "runtime.h"
 
 namespace py = pybind11;
@@ -57,6 +58,7 @@ std::shared_ptr<Program> Compile(std::string_view format, std::string_view code,
     auto program = std::make_shared<Program>();
     program->id = made.attr("id").cast<uint64_t>();
     program->optimized_module = made.attr("optimized_module").cast<std::string>();
+    program->temporary_bytes = made.attr("temporary_bytes").cast<int64_t>();
     program->donated = made.attr("donated").cast<std::vector<size_t>>();
     for (py::handle output : made.attr("outputs")) {
       auto [type, dims, bytes] = output.cast<std::tuple<int, std::vector<int64_t>, size_t>>();
@@ -101,6 +103,7 @@ PYBIND11_MODULE(_bridge, m) {
 
   m.def(
       "next_errands", [] { return Queue::Get().Next(); }, py::call_guard<py::gil_scoped_release>());
+  m.def("set_memory_limit", SetMemoryLimit);
   m.def("close", [] { Queue::Get().Close(); });
 }
 

@@ -35,6 +35,8 @@ void BufferFromHost(Upload& upload) {
   }
   Shape shape{upload.type, {upload.dims, upload.dims + upload.num_dims}, item_bytes};
   for (int64_t size : shape.dims) shape.bytes *= size;
+  PJRT_Device* device = upload.memory ? upload.memory->device : upload.device;
+  RequireRoom(device->local_index, shape.bytes, "An upload");
   Queue::Get().WaitForRoom();
 
   auto done_with_host = std::make_shared<Event>();
@@ -55,7 +57,6 @@ void BufferFromHost(Upload& upload) {
     memory = std::move(copy);
     done_with_host->Complete();
   }
-  PJRT_Device* device = upload.memory ? upload.memory->device : upload.device;
   upload.buffer = new PJRT_Buffer{
       std::make_shared<Buffer>(std::move(shape), device->local_index, std::move(memory)), device};
   upload.done_with_host_buffer = new PJRT_Event{done_with_host};

@@ -37,7 +37,8 @@ void AddDeviceCalls(PJRT_Api& api) {
     MemoryUse use = MemoryUseOf(a->device->local_index);
     a->bytes_in_use = use.bytes;
     a->peak_bytes_in_use = use.peak_bytes;
-    a->bytes_limit = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    a->bytes_limit =
+        MemoryLimit() ? MemoryLimit() : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     a->peak_bytes_in_use_is_set = a->bytes_limit_is_set = true;
     a->num_allocs_is_set = a->largest_alloc_size_is_set = a->bytes_reserved_is_set = false;
     a->peak_bytes_reserved_is_set = a->bytes_reservable_limit_is_set = false;

@@ -8,15 +8,29 @@
 namespace multicpu {
 namespace {
 
-// Queues the job and hands out buffers that fill in later. A failure also travels in them, since
-// torch_xla crashes on an error from this call and ignores one in the completion event.
+PJRT_Device* DeviceOf(const PJRT_LoadedExecutable_Execute_Args& call, size_t row) {
+  return call.execute_device ? call.execute_device : call.executable->client->local_devices.at(row);
+}
+
+void RequireRoomFor(const PJRT_LoadedExecutable_Execute_Args& call) {
+  const Program& program = *call.executable->program;
+  for (size_t row = 0; row < call.num_devices; ++row) {
+    int64_t bytes = program.temporary_bytes;
+    for (const Shape& shape : program.outputs) bytes += shape.bytes;
+    for (size_t i : program.donated) bytes -= call.argument_lists[row][i]->buffer->shape.bytes;
+    RequireRoom(DeviceOf(call, row)->local_index, bytes, "The program");
+  }
+}
+
+// Queues the job and hands out buffers that fill in later. A failure while it runs travels in them,
+// since torch_xla ignores one in the completion event.
 void Execute(PJRT_LoadedExecutable_Execute_Args& call) {
+  RequireRoomFor(call);
   auto job = std::make_shared<Job>();
   job->program = call.executable->program;
   job->done = std::make_shared<Event>();
   for (size_t row = 0; row < call.num_devices; ++row) {
-    PJRT_Device* device =
-        call.execute_device ? call.execute_device : call.executable->client->local_devices.at(row);
+    PJRT_Device* device = DeviceOf(call, row);
     job->devices.push_back(device->local_index);
 
     auto& arguments = job->arguments.emplace_back();

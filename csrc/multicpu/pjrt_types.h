@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "capacity.h"
 #include "pjrt_c_api.h"
 #include "queue.h"
 
@@ -45,6 +46,13 @@ struct PJRT_Client {
 };
 
 struct PJRT_Buffer {
+  PJRT_Buffer(std::shared_ptr<multicpu::Buffer> held, PJRT_Device* device)
+      : buffer(std::move(held)), device(device) {
+    multicpu::Claim(buffer->device, buffer->shape.bytes);
+  }
+  PJRT_Buffer(const PJRT_Buffer&) = delete;
+  ~PJRT_Buffer() { multicpu::Claim(buffer->device, -static_cast<int64_t>(buffer->shape.bytes)); }
+
   std::shared_ptr<multicpu::Buffer> buffer;
   PJRT_Device* device;
 };
@@ -74,6 +82,8 @@ PJRT_Error* CatchAsError(Body body) {
   try {
     body();
     return nullptr;
+  } catch (const OutOfMemory& error) {
+    return new PJRT_Error{error.what(), PJRT_Error_Code_RESOURCE_EXHAUSTED};
   } catch (const std::exception& error) {
     return ToError(error.what());
   }

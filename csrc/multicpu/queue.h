@@ -19,6 +19,7 @@ struct Program {
   std::string optimized_module;  // An HloModuleProtoWithConfig.
   std::vector<Shape> outputs;    // On each device.
   std::vector<size_t> donated;   // The arguments whose memory the outputs reuse.
+  int64_t temporary_bytes;
 };
 
 // One execution of a program on one or several local devices.

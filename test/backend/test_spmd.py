@@ -280,3 +280,14 @@ def test_the_example():
     output = torchrun(2, ROOT / "examples/spmd.py", env=DEVICES).stdout
     assert "devices in each process: [4, 4]" in output
     assert int(re.search(r"right on (\d+) of 101 points", output)[1]) >= 90
+
+
+@on_ranks(1, backend=None, env={"CPU_NUM_DEVICES": 2})
+def test_memory_figures_are_those_of_the_fullest_device(rank, world):
+    xr.use_spmd()
+    before = torch.xla.memory_allocated()
+    x = torch.ones(2, 1024).to("xla")
+    xs.mark_sharding(x, xs.Mesh([0, 1], (2,)), (0, None))
+    torch_xla.sync(wait=True)
+    assert torch.xla.memory_allocated() - before == x.nbytes // 2
+    assert torch.xla.max_memory_allocated() >= x.nbytes // 2

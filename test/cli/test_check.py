@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -15,7 +16,7 @@ from torch_xla_ext.cli.check.journal import Name
 from torch_xla_ext.cli.check.report import Report
 from torch_xla_ext.cli.check.supervisor import Result
 
-from harness import ROOT, python, started
+from harness import ROOT, on_ranks, python, started
 
 CHECK = ("-m", "torch_xla_ext.cli", "check")
 
@@ -170,3 +171,15 @@ def test_bad_flags_are_refused(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["check", *flags.split()])
     assert f"argument {flags.split()[-2]}: " in capsys.readouterr().err
+
+
+@on_ranks(2)
+def test_a_tpu_is_spared_only_the_dtype_that_it_lacks(rank, world):
+    from torch_xla_ext.cli.check import cases
+
+    def skipped():
+        return {case.name for case in cases.cases(world, None) if case.skip}
+
+    anywhere = skipped()
+    with mock.patch.object(cases.xr, "device_type", return_value="TPU"):
+        assert [name.dtype for name in skipped() - anywhere] == ["complex128"] * 18

@@ -28,9 +28,12 @@ TYPES = [
         f"{EXECUTOR}::PostOrderData",
         "nodes=post_order emission_map parameters=parameters_data parameter_sequence",
     ),
+    ("Unlocker", "torch::lazy::ExceptionCleanup", "status=status_"),
+    ("Launch", f"{EXECUTOR}::Async", "wait=mwait unlockers=unlocker parameters=parameters_data"),
     ("Hash", "torch::lazy::hash_t", "low=lo_ high=hi_"),
 ]
-WHOLE = {"OpKind", "Output", "Value", "Device", "PostOrder", "Hash"}  # Copied, or held in arrays.
+# Copied, or held in arrays.
+WHOLE = {"OpKind", "Output", "Value", "Device", "PostOrder", "Hash", "Unlocker"}
 
 
 def test_each_field_is_where_torch_has_it(tmp_path):

@@ -14,10 +14,13 @@ import torch.distributed as dist
 from torch_xla_ext import CollectiveError
 from torch_xla_ext.transport.device import Device
 
-from harness import same
+from harness import same, shared_dir
 
 SHORT = 4  # A timeout to wait out.
 LONG = 600  # One that the test's own deadline comes before.
+
+
+CAN_CANCEL = {"MULTICPU_STRICT": 0}  # A TPU, like the strict device, cannot.
 
 
 def fails(call, culprits, *patterns):
@@ -62,3 +65,18 @@ def hold_launch(until):
         return start(*args)
 
     Device.start = held
+
+
+def can_be_saved(weights, value, how):
+    """A frozen peer leaves the device stuck for good. MULTICPU notices a dead one."""
+    same(weights, [value] * 4)
+    same(weights.detach().clone().half(), [value] * 4)
+    if how == "killed":
+        same(weights + 1, [value + 1] * 4)
+    else:
+        fails((weights + 1).cpu, [1], "is stuck in that collective")
+
+
+def wait_for(name):
+    while not (shared_dir() / name).exists():
+        time.sleep(0.02)

@@ -22,7 +22,7 @@ from torch_xla_ext import CollectiveError, Options, fused
 from torch_xla_ext.transport import gloo
 from torch_xla_ext.transport.device import Device
 
-from fault_helpers import LONG, SHORT, fails, ones, shorten, stop, works
+from fault_helpers import CAN_CANCEL, LONG, SHORT, can_be_saved, fails, ones, shorten, stop, works
 from harness import on_ranks, own_output, run_ranks, same, shared_dir
 
 
@@ -233,10 +233,10 @@ def test_a_rank_that_is_lost_after_the_agreement(rank, world, how):
     if rank == 1:
         Device.start = lambda *_: stop(how)
     fails(works, [1], "all_reduce", "rank 1")
-    same(weights + 1, [2] * 4)  # The device is free again.
+    can_be_saved(weights, 1, how)
 
 
-@on_ranks(2, victims=[1])
+@on_ranks(2, victims=[1], env=CAN_CANCEL)
 def test_a_stalled_xm_collective_is_reported(rank, world):
     shorten(1)
     met.clear_counters()  # The monitor must not be misled.
@@ -319,7 +319,7 @@ def test_the_error_says_where_an_absent_rank_is(rank, world, holds_gil):
     assert ("in stuck_in_a_download" in str(error)) is not holds_gil
 
 
-@on_ranks(2, victims=[1])
+@on_ranks(2, victims=[1], env=CAN_CANCEL)
 def test_a_stall_is_reported_after_the_first_xlax_group_is_gone(rank, world):
     dist.destroy_process_group()
     dist.init_process_group("gloo", f"file://{shared_dir()}/store", rank=rank, world_size=world)

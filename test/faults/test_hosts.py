@@ -184,7 +184,7 @@ def test_a_link_that_is_cut_after_the_agreement(hosts, interface):
             dist.all_reduce(total := ones())
             total.cpu()
         assert caught.value.culprits == ([2, 3] if rank < 2 else [0, 1]), str(caught.value)
-        same(x + 1, [5] * 4)  # The device is free again.
+        same(x.half(), [4] * 4)  # The device may be stuck, but what it has computed can be saved.
 
     env = {"LOCAL_WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": interface}
     run_ranks(main, 4, backend=None, env=env)

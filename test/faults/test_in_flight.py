@@ -18,13 +18,18 @@ from torch_xla_ext import fused
 from torch_xla_ext.backend.in_flight import LIMIT
 from torch_xla_ext.multicpu.worker import Worker
 
-from fault_helpers import LONG, fails, hold_launch, ones, shorten, stop, works
+from fault_helpers import (
+    LONG,
+    can_be_saved,
+    fails,
+    hold_launch,
+    ones,
+    shorten,
+    stop,
+    wait_for,
+    works,
+)
 from harness import on_ranks, on_shared_ranks, same, shared_dir
-
-
-def wait_for(name):
-    while not (shared_dir() / name).exists():
-        time.sleep(0.02)
 
 
 def steps(x):
@@ -73,7 +78,7 @@ def test_a_rank_that_is_lost_after_the_agreement_is_named(rank, world, how, wait
         hold_launch(lambda: stop(how))
     dist.all_reduce(x)
     fails(lambda: WAITS[wait](x), [1], r"all_reduce\(.* at test_in_flight.py", "rank 1")
-    same(weights + 1, [2] * 4)  # The device is free again.
+    can_be_saved(weights, 1, how)
     fails(x.cpu, [1], "all_reduce")
     fails((x * 2).sum().item, [1], "all_reduce")
 
@@ -88,7 +93,7 @@ def test_a_rank_can_save_after_a_later_call_has_failed(rank, world):
         hold_launch(lambda: stop("frozen"))
     dist.all_reduce(x)
     fails(lambda: dist.all_reduce(ones()), [1], "frozen")
-    same(weights + 1, [3] * 4)
+    can_be_saved(weights, 2, "frozen")
     fails(x.cpu, [1], "frozen")
 
 

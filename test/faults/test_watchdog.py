@@ -20,9 +20,9 @@ import torch_xla.core.xla_model as xm
 from torch_xla_ext import CollectiveError, fused
 from torch_xla_ext.backend import stall_monitor
 from torch_xla_ext.guard import _native
-from torch_xla_ext.schedule import completion
 from torch_xla_ext.transport.device import Device
 
+from fault_helpers import CAN_CANCEL
 from harness import on_ranks, own_output, run_ranks, same
 
 SURVIVOR = Path(__file__).parent / "scripts" / "survivor.py"
@@ -65,14 +65,9 @@ def start():
     time.sleep(1.5)  # The watchdog learns of it when it is next fed.
 
 
-def imitate_a_tpu():
-    completion.abort_collectives = lambda reason: None
-
-
 @pytest.mark.parametrize("gil", ["free", "held"])
 def test_a_read_that_cannot_raise_ends_the_process(gil):
     def program(rank):
-        imitate_a_tpu()
         start()
         if rank == 1:
             freeze()
@@ -103,7 +98,6 @@ def test_a_read_that_cannot_raise_ends_the_process(gil):
 
 def test_an_exit_that_waits_for_a_stalled_device_is_cut_short():
     def program(rank):
-        imitate_a_tpu()
         start()
         if rank == 1:
             Device.start = freeze
@@ -150,7 +144,9 @@ def test_survivors_exit_by_themselves(how, real):
             return to_the_end(lambda: os.execv(sys.executable, [sys.executable, SURVIVOR]))
         return to_the_end(lambda: runpy.run_path(SURVIVOR))
 
-    ends = run_ranks(main, 3, backend=None, env={"LOST_BY": how}, victims=[1], deadline=180)
+    ends = run_ranks(
+        main, 3, backend=None, env={"LOST_BY": how} | CAN_CANCEL, victims=[1], deadline=180
+    )
     for rank, expected in [(0, 0), (2, 1)]:
         code, output = ends[rank]
         assert code == expected

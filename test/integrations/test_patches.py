@@ -281,8 +281,6 @@ def test_patches_change_nothing_for_cpu_tensors_and_gloo(rank, world):
         dist.all_reduce(torch.ones(1).to("xla"), group=group)
     after = {pattern: probe(rank) for pattern, probe in PROBES.items()}
     for patch in PATCHES:
-        if patch.when is When.KAGGLE:  # Only the start of a TPU reaches it.
-            continue
         assert patch.installed, patch.target
         if patch.when is When.IMPORT_TORCH_XLA:  # It came before the probes. See test/device.
             continue

@@ -80,18 +80,18 @@ def test_memory_is_flat_over_2000_steps(rank, world):
 
 @pytest.mark.parametrize("threshold", [3200, 1], ids=["flat", "tupled"])
 def test_an_update_in_place_donates_its_buffer(threshold):
-    def update():
-        x, y = torch.ones(1024).to("xla") * 1, torch.ones(1024).to("xla") * 2
-        torch_xla.sync()
-        reads_old_x, reads_y = x * 5, y * 5
-        x += y
-        torch_xla._XLAC._xla_sync_multi([x], [], sync_xla_data=True)  # Leaves the readers pending.
-        same(x, torch.full([1024], 3))
-        same(reads_y, torch.full([1024], 10))
-        with pytest.raises(RuntimeError, match="is deleted"):
-            reads_old_x.cpu()
+    """The device has room for two such buffers, and not for a third."""
 
-    alone(update, XLA_PARAMETER_WRAPPING_THREADSHOLD=threshold)
+    def update():
+        x, y = torch.ones(1024).to("xla"), torch.full([1024], 2.0).to("xla")
+        for _ in range(2):
+            x += y
+            torch_xla.sync()
+        same(x, torch.full([1024], 5))
+        with pytest.raises(torch.OutOfMemoryError):
+            (x + y).cpu()
+
+    alone(update, XLA_PARAMETER_WRAPPING_THREADSHOLD=threshold, MULTICPU_MEMORY_LIMIT=12_000)
 
 
 @on_ranks(1, backend=None)

@@ -26,10 +26,6 @@ def backends_of(group: Any) -> list[Any]:
     return [group._get_backend(device) for device in group._device_types]
 
 
-def source_of(gloo_receive: Any) -> int:
-    return int(gloo_receive._source_rank())
-
-
 def premul_factor(op: Any) -> Any:
     return op.__getstate__()[1]
 

@@ -40,3 +40,15 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 def torch_swaps(parameter: torch.Tensor, data: torch.Tensor) -> bool:
     """Whether `Module._apply` keeps this parameter by itself on any device, as with a DTensor."""
     return is_traceable_wrapper_subclass(data) or isinstance(parameter, FakeTensor)
+
+
+def float32_precisions() -> tuple[str, str]:
+    """What torch's settings promise for matmuls and for convolutions, in its words for matmuls."""
+    # From torch 2.9, whose older getters raise once both kinds of setter have been used.
+    if get := getattr(torch._C, "_get_fp32_precision_getter", None):
+        allows = [get("cuda", operator) == "tf32" for operator in ("matmul", "conv")]
+        lowered = "medium" if get("mkldnn", "matmul") == "bf16" else "high"
+    else:
+        allows = [torch._C._get_cublas_allow_tf32(), torch._C._get_cudnn_allow_tf32()]
+        lowered = torch.get_float32_matmul_precision()
+    return lowered if allows[0] else "highest", "high" if allows[1] else "highest"

@@ -17,6 +17,12 @@ from torch_xla.experimental import plugins
 _C = torch_xla._XLAC
 _Tensors = Sequence[torch.Tensor]
 
+
+def _stock(name: str) -> Any:
+    """A function of the extension, whether or not one of our patches has replaced it yet."""
+    return inspect.unwrap(getattr(_C, name))
+
+
 found_libtpu, found_neuron = torch_xla._found_libtpu, torch_xla._found_libneuronxla
 runtime_started: Callable[[], bool] = _C._xla_runtime_is_initialized
 default_device: Callable[[], str] = _C._xla_get_default_device
@@ -29,16 +35,16 @@ graph_text: Callable[[_Tensors], str] = _C._get_xla_tensors_text
 graph_module: Callable[[_Tensors], bytes] = _C._get_xla_tensors_hlo_proto
 graph_parameters = _C._get_tensors_xla_device_data_node  # Their tensor ids, and their values.
 compile_graph: Callable[[_Tensors, list[str]], None] = _C._xla_warm_up_cache
-run_compiled: Callable[[bytes, _Tensors], list[torch.Tensor]] = _C._run_cached_graph
+run_compiled: Callable[[bytes, _Tensors], list[torch.Tensor]] = _stock("_run_cached_graph")
 export_graph = _C._get_stablehlo
 run_exported: Callable[[bytes, _Tensors], list[torch.Tensor]] = _C._run_stablehlo
 EVICTED = "Failed to get computation by hash"  # `run_compiled` says so if the cache dropped it.
 
 sync_live_tensors: Callable[[str, list[str], bool], None] = _C._xla_sync_live_tensors
-sync_tensors = _C._xla_sync_multi
+sync_tensors = _stock("_xla_sync_multi")
 set_xm_token = _C._set_all_reduce_token  # The token that orders `xm` collectives.
-get_seed, set_seed = _C._xla_get_rng_seed, _C._xla_set_rng_seed
-rewind_seed = _C._get_base_seed_as_tensor  # It also sets the running seed to the base seed.
+get_seed, set_seed = _stock("_xla_get_rng_seed"), _stock("_xla_set_rng_seed")
+rewind_seed = _stock("_get_base_seed_as_tensor")  # It also sets the running seed to the base seed.
 optimization_barrier: Callable[[_Tensors], None] = _C._xla_optimization_barrier_  # In place.
 replace_value = _C._replace_xla_tensor  # Unseen by autograd and by functionalization.
 is_eager, set_eager = _C._get_use_eager_mode, _C._set_use_eager_mode
@@ -49,10 +55,13 @@ compiled_step_name: Callable[[], str] = _C._get_current_graph_name
 metric, counter = _C._xla_metric_data, _C._xla_counter_value
 
 # For tensors that are not pending. It waits without the GIL, and no patch sees it.
-download_launched: Callable[[_Tensors], list[torch.Tensor]] = inspect.unwrap(
-    _C._xla_get_cpu_tensors
-)
-wait_for_device: Callable[[], None] = functools.partial(_C._xla_wait_device_ops, [])
+download_launched: Callable[[_Tensors], list[torch.Tensor]] = _stock("_xla_get_cpu_tensors")
+wait_for_device: Callable[[], None] = functools.partial(_stock("_xla_wait_device_ops"), [])
+when_ready: Callable[[torch.Tensor, Callable[[], None]], None] = _C._on_ready_callback
+NO_BUFFER = "placeholder data|has no shards|async operation is in flight"  # In its errors.
+set_precision: Callable[[str], None] = _stock("_xla_set_mat_mul_precision")
+precision: Callable[[], str] = _C._xla_get_mat_mul_precision
+memory_info: Callable[[str], dict[str, int]] = _C._xla_memory_info
 # Under SPMD: the global tensor of which each process supplies its devices' shards.
 from_local_shards = _C._global_tensor_from_cpu_shards
 # Changes the sharding within the graph. `mark_sharding` refuses data that is sharded.
@@ -90,6 +99,11 @@ def start_replica(local_rank: int, local_world_size: int) -> None:
 start_alone: Callable[[], None] = pjrt.initialize_singleprocess
 
 
+def run_on_each_device(function: Callable[[], Any]) -> dict[int, Any]:
+    """Its results by device ordinal. Each device of the started runtime gets a thread."""
+    return pjrt._run_thread_per_device(0, 1, function, lambda *_: None)
+
+
 def is_replica() -> bool:
     return runtime_started() and _C._xla_get_replication_devices_count() > 0
 
@@ -116,6 +130,18 @@ def upload(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Te
 def download(tensors: _Tensors) -> list[torch.Tensor]:
     """CPU tensors with these values, with one copy less than `.cpu()`."""
     return _C._xla_get_cpu_tensors(tensors)
+
+
+def read(tensor: torch.Tensor) -> torch.Tensor:
+    """A CPU copy. Unlike `download`, it raises for a tensor that has no buffer."""
+    # A replaced kernel would be entered with the GIL, which torch_xla then drops and, if the
+    # tensor's program has failed, never takes back. That aborts the process.
+    host = torch.empty(tensor.size(), dtype=tensor.dtype, device="cpu")
+    try:
+        torch.ops.aten._copy_from_and_resize.default(tensor, host)
+    except ValueError as error:  # `.cpu()` gives the runtime's errors this type.
+        raise error if isinstance(error, RuntimeError) else RuntimeError(*error.args) from None
+    return host
 
 
 def is_pending(tensor: torch.Tensor) -> bool:

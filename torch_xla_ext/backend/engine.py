@@ -7,6 +7,7 @@ import os
 import threading
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
@@ -16,17 +17,19 @@ from torch_xla_ext.backend.callers import Calling
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.backend.ops import Row
 from torch_xla_ext.backend.work import Work, wait_and_finish
-from torch_xla_ext.bootstrap import handshake
-from torch_xla_ext.errors import CollectiveArgumentError, CollectiveError, name_ranks
+from torch_xla_ext.bootstrap import addresses, handshake
+from torch_xla_ext.errors import CollectiveArgumentError, CollectiveError, also_like, name_ranks
 from torch_xla_ext.guard.agreement import DIFFERENT, ISOLATED, LATE, NO_RUNTIME, Terms
 from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.hlo.lowering import ALL_TO_ALL
 from torch_xla_ext.options import Options
+from torch_xla_ext.schedule.failures import failures
 from torch_xla_ext.schedule.scheduler import Flush, scheduler
 from torch_xla_ext.transport import gloo, routing
 from torch_xla_ext.transport.device import Device, DeviceFlight, only_all_reduces
 from torch_xla_ext.transport.host import Host
+from torch_xla_ext.transport.messages import Messages
 from torch_xla_ext.transport.routing import Route, Router
 from torch_xla_ext.transport.transfer import (
     OVER,
@@ -84,6 +87,8 @@ class _Turn:
             self._lock.release()
         if isinstance(error, CollectiveError) and self._guard.failed:
             scheduler.abandon_collectives(error)
+            failures.raise_unreported()  # This rank's own failure is the cause.
+            in_flight.doubt(error)
 
 
 class Engine:
@@ -105,13 +110,22 @@ class Engine:
         # A peer may be reading a traced result, which waits for this rank to launch its graph.
         self.guard = Guard(store, label, rank, ranks, address, timeout, scheduler.flush_for_peer)
         self.router = Router(world, options.subgroups_on_device)
-        self.router.learn(handshake.exchange(store, "replica", rank, size, routing.own_replica()))
-        context = gloo.connect(dist.PrefixStore("gloo", store), rank, size, address, timeout)
-        self.host = Host(context, ranks)
+        listener = addresses.listen(address)
+        mine = routing.own_replica(), listener.getsockname()[1]
+        replicas, ports = zip(*handshake.exchange(store, "replica", rank, size, mine), strict=True)
+        self.router.learn(replicas)
+        peers = self.guard.peers
+        endpoints = [(host, port) for (host, _), port in zip(peers.beacons, ports, strict=True)]
+        self.host = Host(rank, size, Messages(rank, ranks, listener, endpoints, peers.token))
+        self.address = address
         self._executor = SerialExecutor("xlax-async")
         self._unfinished: concurrent.futures.Future[Any] | None = None
         self._turn, self._no_turn = _Turn(self.guard, threading.RLock()), _Turn(self.guard, None)
         self._pid = os.getpid()
+        # What torch takes for the group's backend. None of our calls uses it.
+        self.spare_gloo = gloo.connect(
+            dist.PrefixStore("gloo", store), rank, size, address, timeout, lazy=True
+        )
         # Rank 0 may host the store, so it must not leave before all are through with it.
         self.guard.agree(Call("init_process_group", call_site(), repr(options)))
 
@@ -121,14 +135,11 @@ class Engine:
         if finish:  # A peer would blame this rank for leaving before its device has done its part.
             try:
                 in_flight.wait()
-            except CollectiveError as error:
+            except (CollectiveError, torch.OutOfMemoryError) as error:
                 log.error("xlax: %s", error)
         self.guard.close()
         self._executor.close()
-        if self.guard.failed or self.host.messages.unfinished or not finish:
-            gloo.disconnect(self.host.gloo)
-            # Their threads must not wake up while the interpreter shuts down.
-            concurrent.futures.wait(list(self.host.messages.unfinished), 0.2)
+        self.host.close(abort=self.guard.failed or not finish)
 
     def calling(self, name: str) -> Calling:
         """The context for a whole call of the user's, which may submit several ops."""
@@ -187,6 +198,11 @@ class Engine:
     def _prepare(self, op: Op) -> bool:
         """Launch what the op needs launched. Or else return true: this rank could fuse it."""
         sources = op.transfer.sources if op.transfer else ()
+        failures.raise_unreported()
+        if failures.may_be_stuck and (
+            op.flush is Flush.GRAPH_AND_WAIT or (op.transfer and self._on_device(op))
+        ):
+            failures.require_free_device()
         if op.transfer and op.on_xla:
             if self.members.size == 1 and not op.is_message:
                 return False
@@ -275,7 +291,7 @@ class Engine:
                 scheduler.flush(transfer.sources)
             elif terms.pending == DIFFERENT and not op.is_recorded:
                 scheduler.flush_collectives()
-            flight = self._transport(op, route).start(transfer, plan)
+            flight = self._transport(op, call, route).start(transfer, plan)
             if op.on_xla and route.on_device:
                 if fused:
                     if self.options.checks and not op.is_recorded:
@@ -292,10 +308,20 @@ class Engine:
             how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
             log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
 
-    def _transport(self, op: Op, route: Route) -> Transport:
+    def _transport(self, op: Op, call: Call, route: Route) -> Transport:
         if route.on_device:
             return Device(route)
-        return Local() if self.members.size == 1 and not op.is_message else self.host
+        if op.is_message:
+            return self.host
+        if self.members.size == 1:
+            return Local()
+        if self.host.gloo is None:  # Only now, since it opens a socket to every other rank.
+            self.host.gloo = gloo.connect_without_store(
+                *(self.members.rank, self.members.size, self.address, self.guard.timeout),
+                share=functools.partial(self.guard.share, call),
+                wait=functools.partial(self.guard.wait, call),
+            )
+        return self.host
 
     def _follow(self, op: Op, call: Call, flight: Flight) -> Flight:
         """Wait for a transfer if the caller needs that now. Returns what its Work must wait for."""
@@ -345,6 +371,8 @@ class Engine:
         me, tells = self.members.ranks[self.members.rank], collective and self.options.checks
         is_argument = isinstance(error, ArgumentError)
         reason = str(error) if is_argument else f"{type(error).__name__}: {error}"
+        if isinstance(error, torch.OutOfMemoryError) and self.guard.failed:
+            raise error
         call = self.guard.begin(Call(name, call_site()), collective=tells)
         if tells:
             arrives(
@@ -353,7 +381,9 @@ class Engine:
         message = f"{name} at {call.site} failed on {name_ranks([me])}: {reason}"
         if is_argument:
             raise CollectiveArgumentError(message, [me]) from None
-        raise CollectiveError(message, [me]) from error
+        if isinstance(error, torch.OutOfMemoryError):
+            raise also_like(error, message, [me]) from error
+        raise CollectiveError(message, getattr(error, "culprits", None) or [me]) from error
 
 
 def _refuse_sharded(transfer: Transfer) -> None:

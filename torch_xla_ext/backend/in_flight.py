@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 import torch
 
+from torch_xla_ext._compat import _executor
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.guard import Guard
+from torch_xla_ext.schedule.failures import failures
 from torch_xla_ext.schedule.scheduler import scheduler
 from torch_xla_ext.transport.device import DeviceFlight
 
@@ -29,6 +31,7 @@ class _Launch(NamedTuple):
     flight: DeviceFlight
     calls: dict[Guard, Call]  # For each group with a collective in the program, the last one.
     fused: bool
+    number: int  # Among all launches.
 
 
 def _group_to_ask(launch: _Launch) -> tuple[Guard, Call]:
@@ -69,7 +72,7 @@ class InFlight:
         self._steps = 0
 
     def add(self, flight: DeviceFlight, guard: Guard, call: Call) -> None:
-        self._launches.append(_Launch(flight, {guard: call}, fused=False))
+        self._launches.append(_Launch(flight, {guard: call}, False, _executor.launches()))
         self.watch_reads()
         self._keep_limit()
 
@@ -80,7 +83,7 @@ class InFlight:
     def add_graph(self, token: torch.Tensor) -> None:
         calls, self._traced = self._traced, {}
         if calls := {guard: call for guard, call in calls.items() if not guard.closed}:
-            self._launches.append(_Launch(DeviceFlight(token), calls, fused=True))
+            self._launches.append(_Launch(DeviceFlight(token), calls, True, _executor.launches()))
             self.watch_reads()
             self._keep_limit()
 
@@ -112,6 +115,7 @@ class InFlight:
         """Wait for all but the last `keep`. A failure is raised once, so that a rank can save."""
         if not self._launches:
             return
+        failures.raise_unreported()
         launches = list(self._launches)
         due = launches[: len(launches) - keep]
         for launch in due:
@@ -124,8 +128,10 @@ class InFlight:
                 return self._abandon(launch, told.failure(launch.calls[told]))
             try:
                 _wait(launch)
-            except CollectiveError as error:
-                self._abandon(launch, error)
+            except (CollectiveError, torch.OutOfMemoryError) as error:
+                failures.raise_unreported()  # This rank's own failure is the cause.
+                if isinstance(error, CollectiveError):
+                    self._abandon(launch, error)
                 raise
             self._remove(launch)
 
@@ -133,8 +139,32 @@ class InFlight:
         self.loss = CollectiveError(str(error), error.culprits)  # Its traceback holds tensors.
         self._launches.clear()
         if not launch.flight.wait(0):
-            launch.flight.abort(str(error))
+            scheduler.completion.give_up(self.loss)
+
+    def doubt(self, error: CollectiveError) -> None:
+        """A group has failed, and its collectives in flight may never end."""
+        launches = list(self._launches)
+        if any(guard.failed for launch in launches for guard in launch.calls):
+            for launch in launches:
+                launch.flight.start_reading()
+            scheduler.completion.doubt(error)
+
+    def fail_refused(self, number: int, error: Exception) -> None:
+        """The device has run no launch from this one on, and peers may be waiting in them."""
+        for launch in list(self._launches):
+            if launch.number >= number:
+                for guard, call in launch.calls.items():
+                    guard.break_off(call, error)
+                self._remove(launch)
+
+    def fail_traced(self, error: Exception) -> None:
+        calls, self._traced = self._traced, {}
+        for guard, call in calls.items():
+            guard.break_off(call, error)
 
 
 in_flight = InFlight()
 scheduler.on_launch = in_flight.add_graph
+scheduler.on_failed_launch = in_flight.fail_traced
+failures.on_refusal = in_flight.fail_refused
+scheduler.on_step, scheduler.on_idle = in_flight.count_step, in_flight.merge_ended

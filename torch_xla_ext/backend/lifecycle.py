@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch_xla_ext.bootstrap import handshake
 from torch_xla_ext.errors import CollectiveError, name_ranks
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.options import Options
+from torch_xla_ext.schedule import completion
 from torch_xla_ext.schedule.scheduler import scheduler
 
 # How long a running collective gets to finish when the process exits on an exception.
@@ -68,15 +70,41 @@ def _close(engine: Engine) -> None:
         _assign_monitor()
 
 
-def _at_exit(pid: int) -> None:
-    if os.getpid() != pid:
+def _blame_self(error: BaseException) -> None:
+    """Say why this rank leaves. A CollectiveError has reached the other ranks already."""
+    if isinstance(error, CollectiveError) or any(engine.guard.failed for engine in _engines):
         return
-    crashed = hasattr(sys, "last_value")
+    reason = "".join(traceback.format_exception_only(error)).strip()[:2000]
     for engine in _engines:
-        _leave(engine, finish=not crashed)
-    for monitor in _monitors:
-        monitor.exiting()
-    scheduler.completion.drain(_GRACE_SECONDS if crashed else None)
+        me = engine.members.ranks[engine.members.rank]
+        engine.guard.pronounce(Verdict(f"rank {me} exited after it raised {reason}", [me]))
+
+
+def end_rank(error: BaseException | None) -> None:
+    """Leave all groups, since the rank's program has ended, well or with this error."""
+    failed = any(monitor.guard.failed for monitor in _monitors)
+    if error:
+        _blame_self(error)
+    for engine in _engines:
+        _leave(engine, finish=not error)
+    _engines.clear()
+    if not (error or failed):
+        return scheduler.completion.drain(None)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    # torch_xla's exit hook waits for the device, which may be stuck.
+    with contextlib.ExitStack() as deadlines:
+        while _monitors:
+            deadlines.enter_context(_monitors.pop().exiting())
+        if failed:
+            completion.abort_collectives("the group has failed and the process is exiting")
+        scheduler.completion.drain(_GRACE_SECONDS)
+
+
+def _at_exit(pid: int) -> None:
+    if os.getpid() == pid:
+        end_rank(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
 
 @functools.cache

@@ -31,7 +31,7 @@ class ProcessGroupXlax(dist.ProcessGroup):
         self, engine: Engine, connect: Callable[[], Engine], on_shutdown: Callable[[Engine], None]
     ) -> None:
         super().__init__(engine.members.rank, engine.members.size)
-        c10d.attach_gloo(self, engine.host.gloo)
+        c10d.attach_gloo(self, engine.spare_gloo)
         self.engine = engine
         self._connect, self._on_shutdown = connect, on_shutdown
         self._owner = threading.current_thread()

@@ -31,10 +31,14 @@ def start_runtime() -> None:
     if not xla.runtime_started():
         settings.require_device(xr.device_type() or "", xla.registered_devices())
     if xr.is_spmd():
-        xr.process_count()
+        chips.require_whole_slice(xr.process_count())
     elif not xla.is_replica() and os.environ.get("WORLD_SIZE") != "1":
         chips.check_count(place[1])
+        if not xla.runtime_started():
+            chips.assign()
         xla.start_replica(*place)
+        if xla.runtime_started():
+            chips.require_whole_slice(xr.process_count())
 
 
 def require_one_device_per_process() -> None:

@@ -5,16 +5,21 @@ launched and finished programs, and feeds the native watchdog, which acts if tha
 It also keeps this rank's stack ready while peers are waiting for it.
 """
 
+import contextlib
 import logging
 import threading
 import time
+from collections.abc import Iterator
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.guard import _native
-from torch_xla_ext.guard.calls import main_stack
+from torch_xla_ext.guard.calls import stack_of
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.schedule import completion
+from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext.schedule.scheduler import scheduler
 from torch_xla_ext.utils.futures import arrives, in_background
 
 log = logging.getLogger("torch_xla_ext")
@@ -25,6 +30,8 @@ _HEAD_START_SECONDS = 5.0
 _GRACE_SECONDS = 5.0
 # After an exception, a rank gets at least this long to save its work.
 _SAVE_SECONDS = 120.0
+# How long the device may go on when the process exits on an exception of its own.
+_CRASH_SECONDS = 20.0
 
 
 class StallMonitor(threading.Thread):
@@ -59,16 +66,14 @@ class StallMonitor(threading.Thread):
         self.join()
         self._watchdog.stop()
 
-    def exiting(self) -> None:
-        """The process has nothing left to save, and torch_xla's exit hook waits for the device."""
-        if self.guard.failed:
-            completion.abort_collectives("the group has failed and the process is exiting")
-            self._stopped.set()
-            self.join()
-            if xla.runtime_started():
-                self._watchdog.feed(_GRACE_SECONDS, True)
-                xla.wait_for_device()  # Here, as Python 3.12 starts no thread at exit.
-            self._watchdog.stop()
+    @contextlib.contextmanager
+    def exiting(self) -> Iterator[None]:
+        """The process has nothing left to save. It ends here if the block takes too long."""
+        self._stopped.set()
+        self.join()
+        self._watchdog.feed(_GRACE_SECONDS if self.guard.failed else _CRASH_SECONDS, True)
+        yield
+        self._watchdog.stop()
 
     def _device_drains(self) -> bool:
         """Ask the device itself, as `clear_metrics()` skews the counts. This holds up launches."""
@@ -83,7 +88,7 @@ class StallMonitor(threading.Thread):
         text = f"{summary}{cause and ': '}{cause}\n{guard.peers.last_calls(statuses)}"
         log.error("xlax: %s", text)
         guard.pronounce(Verdict(text, culprits))
-        completion.abort_collectives(f"xlax: {text}")
+        scheduler.completion.give_up(CollectiveError(f"xlax: {text}", culprits))
 
     def _show_waiting(self, waiting: bool) -> None:
         """To its peers, a rank that waits for its device may be a victim and not just late."""
@@ -99,7 +104,8 @@ class StallMonitor(threading.Thread):
     def _tick(self) -> bool:
         """Wait a moment. True once the monitor is stopped."""
         if _native.stack_is_wanted():  # Not always: a frame that is held keeps its tensors alive.
-            _native.show_stack(main_stack().encode(errors="replace").decode())
+            _native.show_stack(stack_of(self.guard.thread).encode(errors="replace").decode())
+        failures.tell_peers()  # The rank's own thread may be waiting for them.
         return self._stopped.wait(_TICK_SECONDS)
 
     def _watch(self) -> None:

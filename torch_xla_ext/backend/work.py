@@ -14,6 +14,7 @@ from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.errors import WaitTimeoutError
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.guard import Guard
+from torch_xla_ext.schedule.failures import failures
 from torch_xla_ext.transport.transfer import OVER, Flight
 
 
@@ -36,9 +37,10 @@ def wait_and_finish(
                 patience=patience,
             )
             return flight.finish()
-    except BaseException as error:
+    except BaseException:
         if guard.failed and not flight.wait(0):
-            flight.abort(str(error) or repr(error))
+            flight.abort(guard.failure(call))
+        failures.raise_unreported()  # This rank's own failure is the cause.
         raise
 
 

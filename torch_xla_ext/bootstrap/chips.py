@@ -6,7 +6,7 @@ loading. So loading this one must not import torch_xla, or any module of ours th
 
 import os
 
-from torch_xla_ext.utils import settings
+from torch_xla_ext.utils import settings, versions
 
 
 def require_count(processes: int, chips: int) -> None:
@@ -16,6 +16,27 @@ def require_count(processes: int, chips: int) -> None:
             f"This host has {chips} TPU chip{'s' * (chips != 1)}, but the job starts {processes} "
             f"process{'es' * (processes != 1)} on it. Start {chips}, one for each chip, or call "
             "xr.use_spmd() in a single process."
+        )
+
+
+def refuse_without_libtpu(chips: int) -> None:
+    if chips:
+        version = versions.installed("torch_xla")
+        raise ImportError(
+            f"This host has {chips} TPU chip{'s' * (chips != 1)}, but libtpu is not installed. Run "
+            f'`pip install "torch_xla[tpu]=={version}"`, or set PJRT_DEVICE=MULTICPU.'
+        )
+
+
+def require_whole_slice(processes: int) -> None:
+    """A runtime spans its whole slice, which has this many processes. A job may have several."""
+    world = settings.integer("WORLD_SIZE", 1, default=processes)
+    _, local = local_place() or (0, 1)
+    if world % processes:
+        raise ValueError(
+            f"The slice needs {processes} processes, but the job has {world} (WORLD_SIZE). Start "
+            f"it on each of the slice's hosts with `--nnodes {max(processes // local, 1)} "
+            "--node-rank I --master-addr HOST0`."
         )
 
 
@@ -46,4 +67,7 @@ def assign() -> None:
     if size > 1 and "PJRT_LOCAL_PROCESS_RANK" not in os.environ:
         check_count(size)
         plugins.default().configure_multiprocess(rank, size)
+        # A TPU's runtime would wait for the hosts that are left out.
+        if xr.device_type() == "TPU" and (listed := os.environ.get("TPU_PROCESS_ADDRESSES")):
+            require_whole_slice(len(listed.split(",")))
         os.environ.update(PJRT_LOCAL_PROCESS_RANK=str(rank), PJRT_LOCAL_PROCESS_COUNT=str(size))

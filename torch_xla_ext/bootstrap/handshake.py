@@ -3,6 +3,8 @@
 import json
 import secrets
 import time
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch_xla_ext.bootstrap import addresses
 
 _POLL_SECONDS = 0.005
+_ANSWER_SECONDS = 10.0  # How long rank 0 gets to say who is absent.
 
 
 class AbsentError(TimeoutError):
@@ -22,49 +25,73 @@ def _get(store: dist.Store, key: str) -> str | None:
     return store.get(key).decode() if store.check([key]) else None
 
 
-def meet(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
-    """Wait for all ranks, and return a part of the store that nobody has used before.
-
-    Keys outlive a destroyed group and a torchrun restart. So each rank calls out a fresh nonce, and
-    rank 0 answers under that nonce with a fresh prefix: no old key can pass for a new one.
-    """
-    deadline = time.monotonic() + timeout
-    nonce = secrets.token_hex(8)
+def _pauses() -> Iterator[None]:
+    """For a loop that polls. A store's own waits cannot be interrupted."""
     pause = _POLL_SECONDS
-
-    def keep_waiting(absent: list[int]) -> None:
-        nonlocal pause
-        if time.monotonic() > deadline:
-            raise AbsentError(absent)
+    while True:
+        yield
         time.sleep(pause)
         pause = min(pause * 1.1, 0.2)
 
-    if rank == 0:
-        absent = list(range(1, size))
-        while absent:
-            for peer in absent:
-                if theirs := _get(store, f"call/{peer}"):
-                    store.set(f"answer/{theirs}", nonce)
-            if absent := [peer for peer in absent if not store.check([f"{nonce}/here/{peer}"])]:
-                store.set(f"{nonce}/absent", json.dumps(absent))
-                keep_waiting(absent)
-        store.set(f"{nonce}/absent", "[]")
-        return dist.PrefixStore(nonce, store)
 
-    store.set(f"call/{rank}", nonce)
-    while (prefix := _get(store, f"answer/{nonce}")) is None:
-        keep_waiting([0])
-    store.set(f"{prefix}/here/{rank}", "")
-    while absent := json.loads(_get(store, f"{prefix}/absent") or "[0]"):
-        keep_waiting(absent)
-    return dist.PrefixStore(prefix, store)
+def _lead(store: dist.Store, size: int, deadline: float) -> str:
+    store.set("meeting", name := secrets.token_hex(8))
+    for _ in _pauses():
+        if store.add(f"{name}/count", 0) == size - 1:
+            absent = []
+            break
+        if time.monotonic() > deadline or store.check([f"{name}/give up"]):
+            absent = [rank for rank in range(1, size) if not store.check([f"{name}/here/{rank}"])]
+            break
+    store.set(f"{name}/absent", json.dumps(absent))
+    if absent:
+        raise AbsentError(absent)
+    return name
+
+
+def _follow(store: dist.Store, rank: int, deadline: float) -> str:
+    seen = joined = None
+    has_given_up = False
+    for _ in _pauses():
+        if joined and (outcome := _get(store, f"{joined}/absent")):
+            if absent := json.loads(outcome):
+                raise AbsentError(absent)
+            break
+        if (name := _get(store, "meeting")) != seen:
+            # A meeting that has ended without this rank is an earlier one.
+            seen, joined = name, None if store.check([f"{name}/absent"]) else name
+            if joined and store.add(f"{joined}/here/{rank}", 1) == 1:
+                store.add(f"{joined}/count", 1)
+        if time.monotonic() > deadline:
+            if has_given_up or not joined:
+                raise AbsentError([0])
+            store.set(f"{joined}/give up", "")  # Rank 0 then says who is absent.
+            has_given_up, deadline = True, time.monotonic() + _ANSWER_SECONDS
+    assert joined
+    return joined
+
+
+def meet(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
+    """Wait for all ranks, and return a part of the store that nobody has used before.
+
+    Keys outlive a destroyed group and a torchrun restart. So rank 0 gives each meeting a fresh
+    name, and only it ends one. Unless a rank is absent, each uses a few keys, whatever the size.
+    """
+    deadline = time.monotonic() + timeout
+    name = _follow(store, rank, deadline) if rank else _lead(store, size, deadline)
+    return dist.PrefixStore(name, store)
 
 
 def exchange(store: dist.Store, name: str, rank: int, size: int, value: Any) -> list[Any]:
-    """Every rank's JSON value, in rank order, through a store that `meet` returned."""
+    """Every rank's JSON value, in rank order, through a store that `meet` returned.
+
+    Every rank fetches all values, so rank 0 packs them, which makes them many times smaller.
+    """
     store.set(f"{name}/{rank}", json.dumps(value))
-    texts = store.multi_get([f"{name}/{r}" for r in range(size)])  # type: ignore[attr-defined]
-    return [json.loads(text) for text in texts]
+    if rank == 0:
+        texts = store.multi_get([f"{name}/{r}" for r in range(size)])  # type: ignore[attr-defined]
+        store.set(name, zlib.compress(b"[%b]" % b",".join(texts)))  # type: ignore[arg-type]
+    return json.loads(zlib.decompress(store.get(name)))
 
 
 def choose_address(store: dist.Store, rank: int, size: int) -> str:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from torch_xla_ext.bootstrap import chips
 from torch_xla_ext.utils import versions
 
 
@@ -25,9 +26,11 @@ def _torch_xla() -> Iterator[Any]:
 
 
 def present_device() -> str:
-    """What torch_xla would choose."""
+    """What torch_xla would choose, except that chips without libtpu raise ImportError."""
     with _torch_xla() as xla:
-        if xla.found_libtpu and xla.tpu.num_available_chips():
+        if count := xla.tpu.num_available_chips():
+            if not xla.found_libtpu:
+                chips.refuse_without_libtpu(count)
             return "TPU"
         return "NEURON" if xla.found_neuron else "MULTICPU"
 
@@ -43,8 +46,9 @@ def prepare_environment(processes: int = 1) -> None:
     if os.environ["PJRT_DEVICE"] == "MULTICPU":
         versions.require_jaxlib("PJRT_DEVICE=MULTICPU")
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    elif os.environ["PJRT_DEVICE"] == "TPU" and processes > 1:
+    elif os.environ["PJRT_DEVICE"] == "TPU":
         with _torch_xla() as xla:
-            from torch_xla_ext.bootstrap import chips
-
-            chips.require_count(processes, xla.tpu.num_local_processes())
+            if not xla.found_libtpu:
+                chips.refuse_without_libtpu(xla.tpu.num_available_chips())
+            if processes > 1:
+                chips.require_count(processes, xla.tpu.num_local_processes())

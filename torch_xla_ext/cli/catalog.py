@@ -44,13 +44,16 @@ def operators(dtype: torch.dtype) -> list[str]:
     return [op for op in _INTEGER_OPS if not (dtype == torch.bool and op == "AVG")]
 
 
+def _pairs(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return raw(flatten([tensor.cpu()]))
+    return raw(flatten([_pairs(tensor.cpu())]))
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).cpu().double()
+    return _pairs(tensor.cpu()).double()
 
 
 # Each tensor that a call wrote or had to leave alone, with its right value.

@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 
+from torch_xla_ext._compat import _executor, xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.device.index import on_own_device
+from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patching.kernels import first_kernel, xla_kernel
 from torch_xla_ext.patching.registry import When, patch, rebind
+from torch_xla_ext.schedule.failures import failures
 
 _Original = Callable[..., Any]
 _Tensors = Sequence[torch.Tensor]
@@ -39,11 +42,16 @@ def _download(tensor: torch.Tensor) -> torch.Tensor:
         return _download(tensor.conj()).conj_physical()
     if _loses_a_part(tensor):
         return torch.view_as_complex(_download(torch.view_as_real_copy(tensor)))
-    # A replaced kernel would be entered with the GIL, which torch_xla then drops and, if the
-    # tensor's program has failed, never takes back. That aborts the process.
-    host = torch.empty(tensor.size(), dtype=tensor.dtype, device="cpu")
-    reads.run((), _aten._copy_from_and_resize.default, tensor, host)
-    return host
+    try:
+        return reads.run([tensor], _read, tensor)
+    except RuntimeError as error:
+        raise failures.explain(error) from error.__cause__
+
+
+def _read(tensor: torch.Tensor) -> torch.Tensor:
+    if _executor.has_dropped() and not failures.may_be_stuck:
+        xla.sync_tensors([tensor], [], True, False)  # A copy then shows if its source is lost.
+    return xla.read(tensor)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
@@ -54,6 +62,11 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return torch.tensor(value, dtype=wide, device="cpu")
 
 
+def _is_conversion(tensor: Any, options: dict[str, Any]) -> bool:
+    stays = "device" not in options or options["device"].type == "xla"
+    return stays and "dtype" in options and getattr(tensor, "is_xla", False)
+
+
 @patch(
     "torch:ops.aten._to_copy.default",
     _NOW,
@@ -62,6 +75,12 @@ def _as_tensor(value: Any) -> torch.Tensor:
     how=xla_kernel,
 )
 def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
+    if (
+        failures.may_be_stuck
+        and _is_conversion(tensor, options)
+        and failures.must_convert_on_host(tensor)
+    ):
+        return xla.upload(_download(tensor).to(options["dtype"]))  # So that it can be saved.
     if "device" not in options and isinstance(tensor, torch.Tensor):
         return previous(tensor, **options)
     tensor, device = _as_tensor(tensor), on_own_device(options).get("device")
@@ -92,7 +111,10 @@ def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: An
         return target.copy_(_download(source))
     if source.is_cpu and source.size() != target.size() and target.device.type == "xla":
         source = source.to(target.device, target.dtype)
-    return previous(source, target, *args)
+    try:
+        return previous(source, target, *args)
+    except (RuntimeError, ValueError) as error:
+        raise failures.explain(error) from None
 
 
 # An operator with no XLA kernel copies its inputs with `_to_cpu`. `item()` and `bool()` do too.
@@ -103,8 +125,13 @@ def _download_all(original: _Original, tensors: Any) -> Any:
     on_device = [x for x in tensors if x is not None and x.is_xla]
     if not on_device:
         return original(tensors)
-    if not any(map(_loses_a_part, on_device)):
-        return reads.run(on_device, original, tensors)
-    pairs = [torch.view_as_real_copy(x.detach()) if _loses_a_part(x) else x for x in tensors]
-    read = zip(tensors, _download_all(original, pairs), strict=True)
-    return [torch.view_as_complex(host) if _loses_a_part(x) else host for x, host in read]
+    # After a failed launch, only a read of one tensor can tell whether that one is lost.
+    if not (_executor.has_dropped() or any(map(_loses_a_part, on_device))):
+        try:
+            return reads.run(on_device, original, tensors)
+        except (RuntimeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError | CollectiveError):
+                raise
+            if not _executor.has_dropped():
+                raise failures.explain(error) from None
+    return [_download(x.detach()) if x is not None and x.is_xla else x for x in tensors]

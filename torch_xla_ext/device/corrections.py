@@ -9,6 +9,7 @@ from torch_xla_ext.device import (  # noqa: F401
     copies,
     executor,
     graph_key,
+    launching,
     layers,
     moving,
     operators,
@@ -18,4 +19,6 @@ from torch_xla_ext.device import (  # noqa: F401
     saving,
     seeding,
     spmd_checkpoints,
+    steps,
+    topology,
 )

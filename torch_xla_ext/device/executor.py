@@ -4,9 +4,9 @@ import functools
 
 import _XLAC
 
-from torch_xla_ext._compat import xla
-from torch_xla_ext.device import _executor
+from torch_xla_ext._compat import _executor, xla
 from torch_xla_ext.patching.registry import SUPPORTED, When, patch, run_once
+from torch_xla_ext.schedule.failures import failures
 
 _MISFIT = (
     "torch_xla_ext cannot correct this build of torch_xla, which would give wrong values: {}. "
@@ -17,9 +17,9 @@ _MISFIT = (
 @patch(
     "torch_xla:_XLAC",
     When.IMPORT_TORCH_XLA,
-    "Redirects five of its calls into torch's C++ library. A graph's key then covers which operand "
-    "each operator uses, no launch donates a buffer that a tensor holds, and no read runs a fused "
-    "collective on its own",
+    "Redirects some of its calls into other libraries. A graph's key then covers which operand "
+    "each operator uses, no launch donates a buffer that a tensor holds, no read runs a fused "
+    "collective on its own, and a refused launch crashes nothing",
     how=run_once,
 )
 def _install() -> None:
@@ -27,6 +27,7 @@ def _install() -> None:
         _executor.install(_XLAC.__file__)
     except RuntimeError as error:
         raise ImportError(_MISFIT.format(error)) from error
+    _executor.on_lost_read(failures.raise_loss)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Adds to a graph's key what torch_xla leaves out: some operators' arguments, and a setting.
+"""Adds to a graph's key what torch_xla leaves out: some operators' arguments.
 
 Two graphs with one key share a compiled program, and two nodes with one hash share a shape.
 csrc/device/graph_key.h adds the graph's edges.
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from torch_xla_ext.device import _executor
+from torch_xla_ext._compat import _executor
 from torch_xla_ext.patching.kernels import around_xla_kernel
 from torch_xla_ext.patching.registry import When, patch, rebind
 
@@ -47,14 +47,3 @@ for _name, _parameters in [
 for _name in ["custom_call", "tpu_custom_call", "quantize_tensor", "dequantize_tensor"]:
     _target = f"torch_xla:_XLAC._xla_{_name}"
     patch(_target, When.IMPORT_TORCH_XLA, _WHY, how=rebind)(_hashing_arguments)
-
-
-@patch(
-    "torch_xla:_XLAC._xla_set_mat_mul_precision",
-    When.IMPORT_TORCH_XLA,
-    "Puts the precision into every graph's key. A graph that had run would keep the old one",
-    how=rebind,
-)
-def _set_precision(original: Callable[[str], None], mat_mul_precision: str) -> None:
-    original(mat_mul_precision)
-    _executor.set_lowering_settings(_digest(mat_mul_precision))

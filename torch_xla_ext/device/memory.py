@@ -1,4 +1,8 @@
-"""The device's memory figures, under the names that `torch.cuda` gives them."""
+"""The device's memory figures, under the names that `torch.cuda` gives them.
+
+They count the buffers of tensors. A program's temporaries, which include a step's activations, are
+in a figure that torch_xla does not pass on.
+"""
 
 from torch_xla_ext.device.index import Device, check_device
 from torch_xla_ext.device.startup import init
@@ -22,14 +26,23 @@ _peak = _Peak()
 
 
 def _read(device: Device) -> tuple[int, int, int]:
-    """The bytes in use, their peak, and their limit."""
+    """The bytes in use, their peak, and their limit. Under SPMD, those of the fullest device."""
     init()
     check_device(device)
-    import torch_xla
-    import torch_xla.core.xla_model as xm
+    import torch_xla.runtime as xr
 
-    info = xm.get_memory_info(torch_xla.device())
-    return info["bytes_used"], info["peak_bytes_used"], info["bytes_limit"]
+    from torch_xla_ext._compat import _executor, xla
+
+    readings = []
+    for name in xla.local_devices() if xr.is_spmd() else [""]:
+        _executor.rename_devices(name)
+        try:
+            info = xla.memory_info("")
+        finally:
+            _executor.rename_devices("")
+        readings.append((info["bytes_used"], info["peak_bytes_used"], info["bytes_limit"]))
+    used, peaks, limits = zip(*readings, strict=True)
+    return max(used), max(peaks), min(limits)
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -38,10 +51,11 @@ def memory_allocated(device: Device = None) -> int:
 
 
 def max_memory_allocated(device: Device = None) -> int:
+    """The peak of the tensors' bytes. It leaves out temporaries, such as a step's activations."""
     return memory_stats(device)["allocated_bytes.all.peak"]
 
 
-# XLA keeps no cache of freed blocks, so what is reserved is what is allocated.
+# XLA keeps no cache of freed blocks, and torch_xla does not say what programs reserve.
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
 

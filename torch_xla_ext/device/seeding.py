@@ -17,15 +17,6 @@ seeds = scheduler.seeds
 follower.is_on = True
 
 
-@patch("torch_xla:_XLAC._xla_step_marker", When.IMPORT_TORCH_XLA, _WHY, how=rebind)
-@opaque
-def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
-    follower.before_use()
-    seeds.restore_base()
-    original(*args, **kwargs)
-    seeds.note_new_base()
-
-
 @patch("torch_xla:_XLAC._xla_get_rng_seed", When.IMPORT_TORCH_XLA, _WHY, how=rebind)
 @opaque
 def _get_seed(original: _Original, *args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ def synchronize(device: Device = None) -> None:
         return
     prepare()
     import torch_xla
+    import torch_xla.core.xla_model as xm
 
     from torch_xla_ext._compat import xla
     from torch_xla_ext.backend.in_flight import in_flight
@@ -29,7 +30,7 @@ def synchronize(device: Device = None) -> None:
     else:  # A flush would launch nothing.
         torch_xla.sync()
     in_flight.wait()
-    xla.wait_for_device()
+    xm.wait_device_ops()
 
 
 class Event:

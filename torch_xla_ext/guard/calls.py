@@ -31,9 +31,10 @@ def call_site() -> str:
     return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
 
 
-def main_stack(depth: int = 6) -> str:
-    """The innermost calls of the main thread, for another rank's error."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+def stack_of(thread: threading.Thread, depth: int = 6) -> str:
+    """The innermost calls of a thread, for another rank's error."""
+    thread = thread if thread.is_alive() else threading.main_thread()
+    frame = sys._current_frames().get(thread.ident or 0)
     calls = [(f.f_code, line) for f, line in traceback.walk_stack(frame)][:depth] if frame else []
     return "\n".join(f"  {c.co_filename}:{line} in {c.co_name}" for c, line in reversed(calls))
 

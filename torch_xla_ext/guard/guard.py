@@ -6,11 +6,13 @@ import logging
 import os
 import secrets
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 
 from torch_xla_ext.bootstrap import addresses, handshake
@@ -67,6 +69,7 @@ class Guard:
         self._count = 0
         self._last_ballot = 0.0
         self.closed = False
+        self.thread = threading.current_thread()  # The rank's own, whose stack peers are shown.
         if rank == 0:
             store.set("token", secrets.token_hex(16))
         token = store.get("token").decode()
@@ -246,8 +249,9 @@ class Guard:
         self, call: Call, suspects: Sequence[int] | None, local: bool, error: BaseException
     ) -> None:
         """A transport's error is replaced with one that names the cause."""
-        if isinstance(error, NestedCallError) or not isinstance(error, OSError | RuntimeError):
-            self._break_off(call, error)
+        is_own = isinstance(error, NestedCallError | torch.OutOfMemoryError)
+        if is_own or not isinstance(error, OSError | RuntimeError):
+            self.break_off(call, error)
         elif not isinstance(error, CollectiveError):
             self._find_cause(error, self.peers.others if suspects is None else suspects, local)
             try:
@@ -255,9 +259,10 @@ class Guard:
             except CollectiveError as failure:
                 raise failure from error
 
-    def _break_off(self, call: Call, error: BaseException) -> None:
+    def break_off(self, call: Call, error: BaseException) -> None:
+        """This rank will not do its part in the call."""
         me = self.peers.ranks[self.peers.rank]
-        self.pronounce(Verdict(f"rank {me} broke off {call} with {error!r}", [me]))
+        self.pronounce(Verdict(f"rank {me} broke off {call} with {repr(error)[:2000]}", [me]))
         self.reported = True
 
     def _find_cause(self, error: Exception, suspects: Sequence[int], local: bool) -> None:

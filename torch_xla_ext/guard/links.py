@@ -4,9 +4,9 @@ Ranks agree before every collective, so this is on the hot path. A Gloo all-redu
 two more threads and takes several times as long, and its waits cannot be interrupted.
 """
 
+import contextlib
 import functools
 import socket
-import struct
 from collections.abc import Callable, Sequence
 
 from torch_xla_ext.bootstrap import addresses
@@ -14,8 +14,6 @@ from torch_xla_ext.guard import _native
 
 # Blocks until its argument, which waits for the given seconds, returns true.
 Wait = Callable[[Callable[[float], bool]], None]
-
-_RANK = struct.Struct("<I")
 
 
 def steps(rank: int, size: int) -> list[tuple[int, str]]:
@@ -46,23 +44,15 @@ class Links:
         self.messages_sent = 0
         peers = {peer for peer, _ in self._steps}
         for peer in sorted(peer for peer in peers if peer < rank):
-            sock = socket.create_connection(endpoints[peer], timeout=seconds)
-            sock.sendall(token.encode() + _RANK.pack(rank))
-            self._add(peer, sock)
-        listener.settimeout(seconds)
-        while len(self._links) < len(peers):
-            sock, _ = listener.accept()
-            sock.settimeout(seconds)
-            hello = sock.recv(len(token) + _RANK.size, socket.MSG_WAITALL)
-            if hello[: -_RANK.size] == token.encode():
-                self._add(_RANK.unpack(hello[-_RANK.size :])[0], sock)
-            else:
-                sock.close()
+            self._add(peer, addresses.dial(endpoints[peer], token, rank, seconds))
+        with contextlib.closing(addresses.callers(listener, token, seconds)) as callers:
+            while len(self._links) < len(peers):
+                sock, peer = next(callers)
+                self._add(peer, sock)
 
     def _add(self, peer: int, sock: socket.socket) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setblocking(False)
-        self._sockets.append(addresses.private(sock))
+        self._sockets.append(sock)
         self._links[peer] = _native.Link(sock.fileno())
 
     def combine(self, value: bytes, merge: Callable[[bytes, bytes], bytes], wait: Wait) -> bytes:

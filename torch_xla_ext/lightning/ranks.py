@@ -89,7 +89,11 @@ def join(environment: Any, on_host: int, timeout: datetime.timedelta | None) -> 
         )
         if size == 1:
             start_alone()
-        dist.init_process_group(NAME, timeout=timeout)
+        try:
+            dist.init_process_group(NAME, timeout=timeout)
+        except ValueError:
+            require_processes(size)  # If that is the cause, this names Lightning's own argument.
+            raise
     if dist.get_backend() != NAME:
         raise ValueError(
             f'On XLA devices Lightning needs the "{NAME}" backend, but the script has made a '

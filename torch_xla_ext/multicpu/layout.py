@@ -27,6 +27,11 @@ def host_device_count(default: int) -> int:
     return _integer("CPU_NUM_DEVICES", default, 1)
 
 
+def memory_limit() -> int:
+    """In bytes for each device, or 0 for none."""
+    return _integer("MULTICPU_MEMORY_LIMIT", 0, 0)
+
+
 def is_strict() -> bool:
     if (text := os.environ.get("MULTICPU_STRICT") or "0") not in ("0", "1"):
         raise ValueError(f"MULTICPU_STRICT must be 0 or 1, but is {text!r}.")
@@ -63,7 +68,7 @@ def from_environment() -> Layout:
             f"CPU_NUM_DEVICES is {devices}, which does not split evenly over this host's "
             f"{on_this_host} processes; set it to a multiple of {on_this_host}, or unset it."
         )
-    job = f"port-{port}" if port else f"parent-{os.getppid()}"
+    job = f"port-{port}" if port else f"parent-{os.getppid()}-{os.environ.get('MASTER_PORT')}"
     # A TPU's runtime numbers the processes by where their chips lie, not as the launcher does.
     process = (rank + 1) % processes if (strict := is_strict()) else rank
     devices //= on_this_host

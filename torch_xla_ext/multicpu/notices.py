@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import secrets
 import select
@@ -22,24 +23,16 @@ class Notice(NamedTuple):
 
 
 def _connect_all(cluster: Cluster) -> dict[int, socket.socket]:
-    """Each process dials those before it, and shows the password that they gave out for it."""
-    me, size = cluster.process, len(cluster.ranks)
-    passwords = {secrets.token_hex(16): peer for peer in range(me + 1, size)}
-    sockets = {}
+    """Each process dials those before it, and shows the token that they gave out."""
+    me, size, token = cluster.process, len(cluster.ranks), secrets.token_hex(16)
     with addresses.listen(cluster.host) as listener:
-        listener.settimeout(START_SECONDS)
-        cards = cluster.exchange("notices", [listener.getsockname()[:2], list(passwords)])
-        for peer in range(me):
-            address, theirs = cards[peer]
-            sockets[peer] = socket.create_connection(tuple(address))
-            sockets[peer].sendall(theirs[me - peer - 1].encode())
-        while passwords:
-            caller = listener.accept()[0]
-            shown = caller.recv(32, socket.MSG_WAITALL).decode(errors="replace")
-            if shown in passwords:
-                sockets[passwords.pop(shown)] = caller
-    for sock in sockets.values():
-        addresses.private(sock).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        cards = cluster.exchange("notices", [listener.getsockname()[:2], token])
+        sockets = {
+            peer: addresses.dial(tuple(address), theirs, me)
+            for peer, (address, theirs) in enumerate(cards[:me])
+        }
+        callers = addresses.callers(listener, token, START_SECONDS)
+        sockets |= {peer: sock for sock, peer in itertools.islice(callers, size - me - 1)}
     return sockets
 
 

@@ -34,8 +34,13 @@ class MultiCpuPlugin(plugins.DevicePlugin):
         """Whether a subgroup needs no other device. A strict device leaves that to a probe."""
         return None if layout.is_strict() else True
 
-    def abort_collectives(self, reason: str) -> None:
-        """Make running and later collectives fail, which frees a stalled device."""
+    def abort_collectives(self, reason: str) -> bool:
+        """Make running and later collectives fail, which frees a stalled device.
+
+        A TPU cannot, so a strict device does nothing and returns false.
+        """
         from torch_xla_ext.multicpu import runtime
 
-        runtime.abort_collectives(reason)
+        if can_abort := not layout.is_strict():
+            runtime.abort_collectives(reason)
+        return can_abort

@@ -52,7 +52,7 @@ def _without_tpu_options(options: bytes) -> bytes:
 
 
 class Program:
-    """The bridge reads `id`, `optimized_module`, `outputs` and `donated`.
+    """The bridge reads `id`, `optimized_module`, `outputs`, `temporary_bytes` and `donated`.
 
     The compiling thread makes it, and only the worker uses it afterwards.
     """
@@ -89,6 +89,7 @@ class Program:
             self.cliques[name] = sorted({device.process_index for device in devices})
         self.optimized_module = translate.with_config(optimized)
         self.outputs = _output_shapes(optimized)
+        self.temporary_bytes = first.get_compiled_memory_stats().temp_size_in_bytes
         self.donated = translate.donated_arguments(optimized)
 
     def _compile(self, only: int | None) -> Any:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import jax  # noqa: F401  jaxlib's arrays need it, and the worker must not import at exit.
 import numpy as np
-import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from jaxlib import _jax, utils, xla_client
 
+from torch_xla_ext._compat import xla
 from torch_xla_ext.multicpu import _bridge, dtypes, layout
 from torch_xla_ext.multicpu.cluster import Cluster
 from torch_xla_ext.multicpu.program import Program
@@ -103,7 +103,7 @@ class _Runtime:
         """
         self._exiting.wait()
         try:
-            xm.wait_device_ops()
+            xla.wait_for_device()
         finally:
             _bridge.close()
 
@@ -156,6 +156,7 @@ def connect() -> Topology:
     place = layout.from_environment()
     if not xr.is_spmd():
         layout.require_assigned_chip(place)
+    _bridge.set_memory_limit(layout.memory_limit())
     _runtime = _Runtime(place)
     devices = [(device.id, device.process_index) for device in _runtime.client.devices()]
     return Topology(_runtime.client.process_index(), devices, dtypes.ITEM_BYTES)

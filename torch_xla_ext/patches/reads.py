@@ -1,16 +1,20 @@
 """Before a read, launches the collectives that it depends on, and waits for those in flight."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch_xla_ext._compat import xla
+import torch
+
+from torch_xla_ext._compat import _executor, xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.in_flight import in_flight
-from torch_xla_ext.device import _executor, copies
+from torch_xla_ext.device import copies
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patches import local_rank
 from torch_xla_ext.patching.registry import When, install, patch, rebind
+from torch_xla_ext.schedule.failures import failures
 from torch_xla_ext.schedule.scheduler import NODE_PREFIX, scheduler
 
 _Original = Callable[..., Any]
@@ -29,26 +33,39 @@ def _watch_reads() -> None:
 scheduler.on_trace = in_flight.watch_reads = _watch_reads
 
 
+class _Reading(threading.local):
+    is_checked = False  # Whether the tensors of this thread's read are known to be readable.
+
+
+_reading = _Reading()
+
+
 @opaque
 def _before_read(needs_collective: bool) -> None:
     """torch_xla's executor calls this whenever it is about to read one tensor."""
     if needs_collective:
         scheduler.flush_for_read()
     in_flight.wait()
+    if not _reading.is_checked:
+        failures.require_free_device()
 
 
 def _read(tensors: Any, read: Callable[..., Any], *args: Any) -> Any:
-    """`tensors` are those that the executor will read together, without calling back."""
-    if tensors:
-        _before_read(scheduler.needs_collective(tensors))
+    if scheduler.needs_collective(tensors):
+        scheduler.flush_for_read()
+    in_flight.wait()
+    failures.require_free_device(tensors)
+    _reading.is_checked = True
     try:
         return read(*args)
-    except CollectiveError:
+    except (CollectiveError, torch.OutOfMemoryError):
         raise
     except RuntimeError as error:
         if loss := in_flight.loss:
             raise CollectiveError(str(loss), loss.culprits) from error
         raise
+    finally:
+        _reading.is_checked = False
 
 
 @patch("torch_xla:_XLAC._xla_sync_multi", _FIRST, _WHY, how=rebind)  # As in `xm.save`.
@@ -57,30 +74,6 @@ def _sync_some(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> 
     if any(map(xla.is_pending, tensors)):
         scheduler.flush_collectives()
     return original(tensors, *args, **kwargs)
-
-
-@patch(
-    "torch_xla:_XLAC._xla_wait_device_ops",
-    _FIRST,
-    "Notes that the collectives in flight have ended",
-    how=rebind,
-)
-@opaque
-def _wait_for_device(original: _Original, devices: Any) -> None:
-    original(devices)
-    in_flight.merge_ended()
-
-
-@patch(
-    "torch_xla:_XLAC._run_cached_graph",
-    _FIRST,
-    "Keeps a `torch.compile` graph from overtaking the collectives that are pending",
-    how=rebind,
-)
-@opaque
-def _replay(original: _Original, *args: Any) -> Any:
-    scheduler.flush_collectives()
-    return original(*args)
 
 
 def _record(original: _Original, *args: Any, **kwargs: Any) -> Any:

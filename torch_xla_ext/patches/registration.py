@@ -14,7 +14,6 @@ from torch_xla_ext.backend import NAME
 from torch_xla_ext.device import discovery, module, startup  # noqa: F401
 from torch_xla_ext.device.index import check_device
 from torch_xla_ext.device.random import follower
-from torch_xla_ext.patches import kaggle
 from torch_xla_ext.patching.registry import DECLARED_IN, When, declare, install, patch
 from torch_xla_ext.utils import versions
 
@@ -45,8 +44,11 @@ DECLARED_IN[When.FIRST_USE] = [
 def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
     versions.require_supported_torch()
     from torch_xla_ext.backend import lifecycle
+    from torch_xla_ext.device.precision import precision
+    from torch_xla_ext.device.topology import require_libtpu
 
     install(When.IMPORT_TORCH_XLA)  # In case torch's autoload is switched off.
+    require_libtpu()
     declare(When.FIRST_USE)
     group = lifecycle.create_group(settings, options)
     install(When.FIRST_USE)
@@ -54,6 +56,7 @@ def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
     if startup.is_initialized():
         startup.init()
     follower.catch_up()
+    precision.follow_torch()
     return group
 
 
@@ -143,8 +146,6 @@ def register() -> None:
         if not versions.supports_torch(torch.__version__):
             versions.require_supported_torch()
         install(When.IMPORT_TORCH)
-        if kaggle.is_set_up_for_one_process():
-            install(When.KAGGLE)
     except ImportError as error:
         dist.Backend.register_backend(NAME, functools.partial(_raise, str(error)), devices=["cpu"])
         return

@@ -9,10 +9,11 @@ import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 from torch.utils._pytree import tree_leaves
 
-from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext._compat import _executor, autograd, xla
 from torch_xla_ext.backend import NAME
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.schedule.failures import failures
 from torch_xla_ext.schedule.scheduler import scheduler
 
 
@@ -52,7 +53,9 @@ def require_readable(state: Any) -> None:
     if scheduler.needs_collective(tensors):
         scheduler.flush_for_read()
     in_flight.wait()
-    if in_flight.loss:
+    failures.raise_unreported(settle=True)
+    failures.require_free_device(tensors)
+    if in_flight.loss or _executor.has_dropped():
         for tensor in tensors:
             tensor.detach().cpu()
 

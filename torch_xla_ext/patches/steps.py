@@ -1,10 +1,9 @@
-"""Tells the scheduler what else happens in a step: `xm` collectives, and its end."""
+"""Tells the scheduler of the `xm` collectives in a step."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext._compat.dynamo import opaque
-from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.patching.registry import When, patch, rebind
 from torch_xla_ext.schedule.scheduler import scheduler
 
@@ -29,19 +28,3 @@ for _name in [
     ),
 ]:
     patch(f"torch_xla:_XLAC._xla_{_name}", When.FIRST_GROUP, _WHY, how=rebind)(_collective)
-
-
-@patch(
-    "torch_xla:_XLAC._xla_step_marker",
-    When.FIRST_USE,
-    "Notes that the fused collectives are now in flight",
-    how=rebind,
-)
-@opaque
-def _end_step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    with scheduler.launching:
-        token = scheduler.pending_token()
-        original(*args, **kwargs)
-    scheduler.note_launch(token)
-    scheduler.end_step()
-    in_flight.count_step()

@@ -35,7 +35,6 @@ SUPPORTED = {
 
 class When(enum.Enum):
     IMPORT_TORCH = "On `import torch`"
-    KAGGLE = "On `import torch` with `TPU_PROCESS_ADDRESSES=local`, as on Kaggle"
     IMPORT_TORCH_XLA = "On `import torch_xla`"
     FIRST_USE = "When `torch.xla` is first used, or the first xlax group is made"
     FIRST_GROUP = "When the first xlax group is made"

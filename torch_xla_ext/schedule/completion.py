@@ -5,7 +5,9 @@ import threading
 
 import torch
 
-from torch_xla_ext._compat import xla
+from torch_xla_ext._compat import _executor, xla
+from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.schedule.failures import failures
 
 
 class Read:
@@ -27,18 +29,36 @@ class Read:
         if self.done:  # Two threads started it.
             return
         try:
-            if self.output is not None:
-                [self.value] = xla.download_launched([self.output])
+            self._wait_for_device()
         except Exception as error:
             self.error = error
         self.output, self.done = None, True
         self._latch.release()
+
+    def _wait_for_device(self) -> None:
+        assert self.output is not None
+        try:
+            [self.value] = xla.download_launched([self.output])
+        except RuntimeError:
+            if not _executor.has_dropped():
+                raise
+            self.value = xla.read(self.output)
 
     def wait(self, seconds: float | None) -> bool:
         """Whether it has ended, well or not, within this time."""
         if not self.done and self._latch.acquire(timeout=-1 if seconds is None else seconds):
             self._latch.release()
         return self.done
+
+
+class _Idle(Read):
+    """Ends once the device has ended all its programs."""
+
+    def _wait_for_device(self) -> None:
+        try:
+            xla.wait_for_device()
+        finally:
+            failures.unstick()
 
 
 class Completion:
@@ -61,6 +81,7 @@ class Completion:
             self._thread.start()
 
     def _run(self) -> None:
+        _executor.mark_helper_thread()
         while True:
             self._reads.get().run()
 
@@ -71,10 +92,21 @@ class Completion:
             self.start()
             self._reads.put(read)
 
+    def doubt(self, error: CollectiveError) -> None:
+        """A collective may never end. Until the device is idle, nothing may wait for it."""
+        if not failures.may_be_stuck:
+            failures.stick(error)
+            self.submit(_Idle(None))
+
+    def give_up(self, error: CollectiveError) -> None:
+        """A collective will never end."""
+        if not abort_collectives(str(error)):
+            self.doubt(error)
+
     def drain(self, grace: float | None) -> None:
         """Wait for every read, since one that returns during shutdown aborts the process."""
         if self._thread and self._thread.is_alive():
-            self.submit(end := Read(None))
+            self.submit(end := _Idle(None))
             if not end.wait(grace):
                 abort_collectives("the process is exiting")
                 end.wait(None)
@@ -91,7 +123,7 @@ def execution_counts() -> tuple[int, int]:
     return lazy + samples("RunCachedGraphInputData"), finished
 
 
-def abort_collectives(reason: str) -> None:
+def abort_collectives(reason: str) -> bool:
     """Free a stalled device, if its plugin offers a way. The TPU's does not."""
-    if abort := getattr(xla.plugin(), "abort_collectives", None):
-        abort(reason)
+    abort = getattr(xla.plugin(), "abort_collectives", None)
+    return bool(abort and abort(reason))

@@ -8,6 +8,7 @@ import torch
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext.schedule.failures import failures
 
 # As many programs as torch_xla keeps by default.
 _CACHED_PROGRAMS = 2048
@@ -53,9 +54,9 @@ def run(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tens
     """Launch on CPU tensors or on XLA tensors that are not pending. Nothing is traced."""
     try:
         return _launch(program, inputs)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         if xla.EVICTED not in str(error):
-            raise
+            raise failures.explain(error) from None
     _compiled.cache_clear()
     return _launch(program, inputs)
 

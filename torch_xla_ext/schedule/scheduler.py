@@ -18,6 +18,7 @@ import functools
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -28,6 +29,7 @@ from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.hlo.lowering import Groups
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.completion import Completion
+from torch_xla_ext.schedule.failures import failures
 from torch_xla_ext.schedule.seeds import Seeds
 
 NODE_PREFIX = "xla::xlax_"  # Of the names of our programs' nodes in the pending graph.
@@ -60,6 +62,10 @@ class Scheduler:
         self.on_trace: Callable[[], None] = lambda: None  # Installs the hooks on reads.
         # Gets the token of each graph with collectives that has been launched.
         self.on_launch: Callable[[torch.Tensor], None] = lambda token: None
+        # Gets the error of a graph with collectives that could not be launched.
+        self.on_failed_launch: Callable[[Exception], None] = lambda error: None
+        self.on_step: Callable[[], None] = lambda: None
+        self.on_idle: Callable[[], None] = lambda: None  # The device has ended all its programs.
         self._token: torch.Tensor | None = None  # What the last traced collective gave out.
         self._traced: list[hlo.Collective] = []  # Those that lead up to that token,
         self._hash = 0  # and a hash of them that is the same in every process.
@@ -103,6 +109,7 @@ class Scheduler:
 
     def end_step(self) -> None:
         self._ranks_differ = self._ranks_differ and True in self._regions
+        self.on_step()
 
     def will_launch(self) -> bool:
         """Whether a region or a backward pass is open, whose end launches what is traced now."""
@@ -214,18 +221,29 @@ class Scheduler:
             return
         for operand in operands:
             autograd.sync_view(operand)
-        token = self.pending_token()
-        try:
-            device = xla.default_device()
-            with self.launching:
-                xla.sync_live_tensors(device, [], False)
-            # Both would otherwise tie the next graph to this one. The token would run `xm`
-            # collectives again, and the seed would make every step of a loop a new graph.
-            xla.set_xm_token(device, None)
-            self.seeds.cut(device)
-        finally:  # Only now: the live token keeps a collective whose result this rank drops.
-            self.forget_collectives()
+        device = xla.default_device()
+        token = self.launch(xla.sync_live_tensors, device, [], False)
+        # Both would otherwise tie the next graph to this one. The token would run `xm`
+        # collectives again, and the seed would make every step of a loop a new graph.
+        xla.set_xm_token(device, None)
+        self.seeds.cut(device)
         self.note_launch(token)
+
+    def launch(self, sync: Callable[..., None], *args: Any, **kwargs: Any) -> torch.Tensor | None:
+        """Call a function that launches all pending work. Pass the result to `note_launch`."""
+        failures.before_launch()
+        with self.launching:
+            token = self.pending_token()
+            try:
+                sync(*args, **kwargs)
+            except (RuntimeError, ValueError) as error:
+                explained = failures.explain(error)
+                if token is not None:
+                    self.on_failed_launch(explained)
+                raise explained from None
+            finally:  # Only now: the live token keeps a collective whose result this rank drops.
+                self.forget_collectives()
+        return token
 
     def pending_token(self) -> torch.Tensor | None:
         return self._token if self.has_collectives() else None

@@ -8,6 +8,7 @@ import torch
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import xla
+from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.hlo.lowering import BROADCAST
 from torch_xla_ext.schedule import completion, programs
 from torch_xla_ext.schedule.scheduler import scheduler
@@ -82,8 +83,8 @@ class DeviceFlight(Flight):
             raise self._read.error
         self._deliver(self._read.value)
 
-    def abort(self, reason: str) -> None:
-        completion.abort_collectives(reason)
+    def abort(self, error: CollectiveError) -> None:
+        scheduler.completion.give_up(error)
 
 
 class Device:

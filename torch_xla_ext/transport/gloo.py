@@ -2,12 +2,14 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import re
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -15,10 +17,12 @@ import torch.distributed as dist
 
 from torch_xla_ext._compat import c10d
 from torch_xla_ext.utils import versions
+from torch_xla_ext.utils.futures import arrives, in_background
 
 # Gloo's own timeout would name no rank, so the guard keeps the deadlines.
 _NEVER = datetime.timedelta(days=365)
 _UNUSED_TAG = 2**31 - 1
+_SHORT_RECORDS = "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER"
 
 
 @contextlib.contextmanager
@@ -41,41 +45,109 @@ def _without_greeting() -> Iterator[None]:
             real.write(re.sub(rb"\[Gloo\] Rank .*\n", b"", captured.read()))
 
 
-class _Quiet:
-    """Threads that connect at the same time share one swap of stdout."""
+@contextlib.contextmanager
+def _with_short_records() -> Iterator[None]:
+    """Otherwise each rank's record, which all others fetch, has a number for every rank."""
+    before = os.environ.get(_SHORT_RECORDS)
+    os.environ[_SHORT_RECORDS] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_SHORT_RECORDS]
+        if before is not None:
+            os.environ[_SHORT_RECORDS] = before
+
+
+class _Connecting:
+    """Threads that connect at the same time share one change of stdout and of the environment."""
 
     def __init__(self) -> None:
-        self._lock, self._users, self._swap = threading.Lock(), 0, contextlib.ExitStack()
+        self._lock, self._users, self._changes = threading.Lock(), 0, contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._swap.enter_context(_without_greeting())
+                self._changes.enter_context(_without_greeting())
+                self._changes.enter_context(_with_short_records())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._swap.close()
+                self._changes.close()
 
 
-_quiet = _Quiet()
+_connecting = _Connecting()
 
 
-def connect(store: dist.Store, rank: int, size: int, address: str, seconds: float) -> Any:
+def _create(
+    store: dist.Store, rank: int, size: int, address: str, seconds: float, lazy: bool = False
+) -> Any:
     backend = c10d.bindings.ProcessGroupGloo
-    devices = [backend.create_device(hostname=address, lazy_init=False)]
+    devices = [backend.create_device(hostname=address, lazy_init=lazy)]
     # torch 2.8 keeps the timeout of connecting for all later calls. The ranks have just met.
     is_final = versions.is_torch_2_8()
-    timeout = _NEVER if is_final else datetime.timedelta(seconds=seconds)
-    with _quiet:
-        gloo = backend(
-            store, rank, size, c10d.options(c10d.GlooOptions, _devices=devices, _timeout=timeout)
-        )
-    if not is_final:
+    timeout = _NEVER if is_final and not lazy else datetime.timedelta(seconds=seconds)
+    options = c10d.options(c10d.GlooOptions, _devices=devices, _timeout=timeout)
+    options._threads = 1 if lazy else options._threads
+    gloo = backend(store, rank, size, options)
+    if not (is_final or lazy):
         gloo.set_timeout(_NEVER)
     return gloo
+
+
+def connect(
+    store: dist.Store, rank: int, size: int, address: str, seconds: float, *, lazy: bool = False
+) -> Any:
+    """A `lazy` context opens a socket to a peer only when a call first needs it."""
+    with _connecting:
+        return _create(store, rank, size, address, seconds, lazy)
+
+
+class _Records(dist.Store):
+    """Stands in for a store. Gloo sets one key, and then gets that of every rank."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own: Future[tuple[str, str]] = Future()
+        self.all: Future[dict[str, str]] = Future()
+
+    def set(self, key: str, value: Any) -> None:
+        self.own.set_result((key, value.hex()))
+
+    def wait(self, *_: Any) -> None:
+        self.all.result()
+
+    def get(self, key: str) -> bytes:
+        return bytes.fromhex(self.all.result()[key])
+
+
+def connect_without_store(
+    rank: int,
+    size: int,
+    address: str,
+    seconds: float,
+    *,
+    share: Callable[[Any], list[Any]],
+    wait: Callable[[Callable[[float], bool]], None],
+) -> Any:
+    """The store's host may have left by now. `share` gives every rank's JSON value.
+
+    `wait` returns once its argument, which waits for the given seconds, is true.
+    """
+    records = _Records()
+    with _connecting:
+        context = in_background(lambda: _create(records, rank, size, address, seconds))
+        try:
+            while not arrives(records.own, 0.1):
+                if context.done():
+                    return context.result()
+            records.all.set_result(dict(share(records.own.result())))
+        finally:
+            records.all.cancel()  # Ends the thread, unless the records have come.
+        wait(functools.partial(arrives, context))
+    return context.result()
 
 
 def disconnect(gloo: Any) -> None:

@@ -4,13 +4,14 @@ The functions below `Host` are the host calls that the table of ops names.
 """
 
 import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import c10d
+from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.transport import gloo
 from torch_xla_ext.transport.buffers import fill, flatten, raw, room_for
 from torch_xla_ext.transport.messages import Messages
@@ -60,19 +61,24 @@ class GlooFlight(Flight):
         if self._result and self._transfer.keep:
             fill(self._transfer.targets, self._result())
 
-    def abort(self, reason: str) -> None:
+    def abort(self, error: CollectiveError) -> None:
         gloo.disconnect(self._host.gloo)
 
 
 class Host:
     """The host route of one group. One thread at a time may start collectives."""
 
-    def __init__(self, context: Any, ranks: Sequence[int]) -> None:
-        self.gloo, self.rank, self.size = context, context.rank(), context.size()
-        self.messages = Messages(context, ranks)
+    def __init__(self, rank: int, size: int, messages: Messages) -> None:
+        self.rank, self.size, self.messages = rank, size, messages
+        self.gloo: Any = None  # The engine connects it for the first collective.
 
     def start(self, transfer: Transfer, plan: Plan) -> Flight:
         return transfer.on_host(self, transfer, plan)
+
+    def close(self, *, abort: bool) -> None:
+        self.messages.close()
+        if abort and self.gloo is not None:
+            gloo.disconnect(self.gloo)
 
 
 def reduce(host: Host, transfer: Transfer, plan: Plan) -> Flight:

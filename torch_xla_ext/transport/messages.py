@@ -1,108 +1,135 @@
-"""Point-to-point messages, over Gloo.
+"""Point-to-point messages, over sockets that two ranks open when they first need them.
 
-Gloo aborts the process on a message that is too long and accepts one that is too short. So a
-header with the dtype and the size goes first, on the caller's tag. The data follows on a tag of its
-own, which keeps several messages with one tag in order.
-
-Gloo waits only by blocking, and messages to a peer may be received in any order. So the receiver
-sends a receipt, and one thread reads all receipts from a peer.
+A message is a header and its bytes. The receiver answers with the message's number once a receive
+has taken it, which ends the send. Gloo would connect every rank to every other beforehand.
 """
 
+import collections
+import concurrent.futures
 import contextlib
 import functools
 import itertools
+import socket
+import struct
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from torch_xla_ext._compat import c10d
+from torch_xla_ext.bootstrap import addresses
 from torch_xla_ext.errors import CollectiveMismatchError
 from torch_xla_ext.transport import buffers
 from torch_xla_ext.transport.transfer import Flight, FutureFlight
 from torch_xla_ext.utils.futures import Lanes, in_background
 
 TAG_LIMIT = 2**30
-_RECEIPT_TAG = 2**31 - 2
+_HEADER = struct.Struct("<QIIQ")  # The number, the tag, the dtype and the count of elements.
+_RECEIPT = struct.Struct("<Q")
 _DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str
 )
 
 
+class _Message(NamedTuple):
+    source: int
+    data: torch.Tensor
+    acknowledge: Callable[[], object]
+
+
+class _Receive(NamedTuple):
+    source: int | None
+    room: torch.Tensor
+    future: Future[_Message]
+
+    def take(self, message: _Message) -> None:
+        with contextlib.suppress(OSError):  # It is all here, whatever has become of its sender.
+            message.acknowledge()
+        self.future.set_result(message)
+
+
 def _flight(future: Future[Any], peer: int | None, deliver: Callable[[Any], int | None]) -> Flight:
     flight = FutureFlight(future, deliver)
-    # The user's callbacks may wait for further messages, so they must not hold up a lane.
+    # The user's callbacks may wait for further messages, so they must not hold up a socket.
     flight.on_end = lambda then: future.add_done_callback(lambda _: in_background(then))
     if peer is not None:
         flight.peers, flight.notices_departures = [peer], True
     return flight
 
 
+def _read_into(sock: socket.socket, room: Any) -> Any:
+    rest = memoryview(room)
+    while rest:
+        if not (count := sock.recv_into(rest)):
+            raise ConnectionError("a peer closed its connection")
+        rest = rest[count:]
+    return room
+
+
+def _read(sock: socket.socket, form: struct.Struct) -> tuple[int, ...]:
+    return form.unpack(_read_into(sock, bytearray(form.size)))
+
+
+def _pop_first(queue: collections.deque[Any], matches: Callable[[Any], bool]) -> Any:
+    for index, item in enumerate(queue):
+        if matches(item):
+            del queue[index]
+            return item
+    return None
+
+
 class Messages:
-    """Any thread may send and receive."""
+    """Any thread may send and receive. Each socket has a thread that reads it."""
 
-    def __init__(self, gloo: Any, ranks: Sequence[int]) -> None:
-        self._gloo, self._ranks = gloo, ranks
+    def __init__(
+        self,
+        rank: int,
+        ranks: Sequence[int],
+        listener: socket.socket,
+        endpoints: Sequence[tuple[str, int]],
+        token: str,
+    ) -> None:
+        self._rank, self._ranks, self._listener = rank, ranks, listener
+        self._endpoints, self._token = endpoints, token
         self._numbers = itertools.count()
-        self._lanes = Lanes("xlax-messages")
-        # Receives must join a lane in the order in which Gloo has them.
-        self._lock = threading.Lock()
-        # For each peer and data tag, a send's future and its parts, which Gloo needs kept alive.
-        self._sent: dict[int, dict[int, tuple[Future[None], list[Any]]]] = defaultdict(dict)
-        self.unfinished: set[Future[Any]] = set()
-        # Gloo has no connection from a rank to itself. Its n-th send meets its n-th receive.
-        self._own: dict[tuple[int, int], Future[torch.Tensor]] = {}
-        self._own_numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
-
-    def _track(self, future: "Future[Any]") -> "Future[Any]":
-        self.unfinished.add(future)
-        future.add_done_callback(self.unfinished.discard)
-        return future
-
-    def _own_slot(self, side: str, tag: int) -> "Future[torch.Tensor]":
-        key = tag, next(self._own_numbers[side, tag])
-        return self._own.pop(key, None) or self._own.setdefault(key, Future())
+        self._writers = Lanes("xlax-messages")
+        self._lock = threading.RLock()  # For all that follows.
+        self._is_closed = self._is_accepting = False
+        self._sockets: list[socket.socket] = []
+        self._readers: list[Future[Any]] = []
+        self._outlets: dict[int, Future[socket.socket]] = {}
+        self._lost: dict[int, OSError] = {}
+        # By peer and number, the sends that await their receipts.
+        self._sent: dict[int, dict[int, Future[None]]] = collections.defaultdict(dict)
+        # By tag, the messages that await a receive, and the receives that await a message.
+        self._arrived: dict[int, collections.deque[_Message]] = {}
+        self._posted: dict[int, collections.deque[_Receive]] = {}
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Flight:
-        flat = buffers.flatten([tensor])
-        if peer == self._gloo.rank():
-            slot = self._own_slot("send", tag)
-            slot.set_result(flat.clone())
-            return _flight(slot, peer, lambda _: None)
-        data_tag = TAG_LIMIT + next(self._numbers) % (_RECEIPT_TAG - TAG_LIMIT)
-        header = torch.tensor([_DTYPES.index(flat.dtype), flat.numel(), data_tag], device="cpu")
+        flat, number = buffers.flatten([tensor]), next(self._numbers)
         future: Future[None] = Future()
+        if peer == self._rank:
+            self._arrive(tag, _Message(peer, flat.clone(), lambda: None))
+            future.set_result(None)
+            return _flight(future, peer, lambda _: None)
+        header = _HEADER.pack(number, tag, _DTYPES.index(flat.dtype), flat.numel())
         with self._lock:
-            works = [self._gloo.send([header], peer, tag)]
-            if flat.numel():
-                works.append(self._gloo.send([buffers.raw(flat)], peer, data_tag))
-            self._sent[peer][data_tag] = future, works
-        self._lanes.submit(peer, functools.partial(self._read_receipt, peer))
-        return _flight(self._track(future), peer, lambda _: None)
-
-    def _read_receipt(self, peer: int) -> None:
-        """End one send to this peer: the next that it received, or any if the link has failed."""
-        receipt = torch.empty(1, dtype=torch.int64, device="cpu")
-        try:
-            self._gloo.recv([receipt], peer, _RECEIPT_TAG).wait()
-        except RuntimeError as error:
-            self._sent[peer].popitem()[1][0].set_exception(error)
-            return
-        with self._lock:
-            future, works = self._sent[peer].pop(int(receipt))
-        with contextlib.suppress(RuntimeError):  # The peer has it all, and may have left since.
-            for work in works:
-                work.wait()
-        future.set_result(None)
+            if peer in self._lost:
+                future.set_exception(self._lost[peer])
+            else:
+                self._sent[peer][number] = future
+                parts = header, buffers.raw(flat).numpy()
+                self._writers.submit(
+                    peer, functools.partial(self._write, self._outlet(peer), parts)
+                )
+        return _flight(future, peer, lambda _: None)
 
     def receive(self, tensor: torch.Tensor, peer: int | None, tag: int, call: object) -> Flight:
-        def deliver(message: tuple[int, torch.Tensor]) -> int:
-            source, data = message
+        def deliver(message: _Message) -> int:
+            data = message.data
             if (data.dtype, data.numel()) != (tensor.dtype, tensor.numel()):
-                sender, me = self._ranks[source], self._ranks[self._gloo.rank()]
+                sender, me = self._ranks[message.source], self._ranks[self._rank]
                 raise CollectiveMismatchError(
                     f"{call} on rank {me} expected {tensor.numel()} elements of {tensor.dtype}, "
                     f"but rank {sender} sent {data.numel()} of {data.dtype}; receive into a tensor "
@@ -110,35 +137,127 @@ class Messages:
                     [sender, me],
                 )
             buffers.fill([tensor], data)
-            return source
+            return message.source
 
-        return _flight(self._receive(tensor, peer, tag), peer, deliver)
-
-    def _receive(
-        self, tensor: torch.Tensor, peer: int | None, tag: int
-    ) -> "Future[tuple[int, torch.Tensor]]":
-        """A future of the sender and of the flat data, which may not fit the tensor."""
-        if peer == self._gloo.rank():
-            slot = self._own_slot("receive", tag)
-            return in_background(lambda: (peer, slot.result()))
-        header = torch.empty(3, dtype=torch.int64, device="cpu")
-        room = buffers.room_for([tensor])
-
-        def take() -> tuple[int, torch.Tensor]:
-            work.wait()
-            source = c10d.source_of(work) if peer is None else peer
-            code, size, data_tag = header.tolist()
-            # A wrong message is taken too, so that its sender does not hang.
-            fits = (_DTYPES[code], size) == (room.dtype, room.numel())
-            data = room if fits else room.new_empty(size, dtype=_DTYPES[code])
-            if size:
-                self._gloo.recv([buffers.raw(data)], source, data_tag).wait()
-            self._gloo.send([header[2:].clone()], source, _RECEIPT_TAG).wait()
-            return source, data
-
+        receive = _Receive(peer, buffers.room_for([tensor]), Future())
         with self._lock:
-            if peer is None:
-                work = self._gloo.recv_anysource([header], tag)
+            if not self._is_accepting:
+                self._is_accepting = True
+                self._readers.append(in_background(self._accept))
+            if message := self._pop(self._arrived, tag, lambda it: peer in (None, it.source)):
+                receive.take(message)
+            elif peer is not None and peer in self._lost:
+                receive.future.set_exception(self._lost[peer])
             else:
-                work = self._gloo.recv([header], peer, tag)
-            return self._track(self._lanes.submit((peer, tag), take))
+                self._posted.setdefault(tag, collections.deque()).append(receive)
+                if peer not in (None, self._rank):
+                    self._outlet(peer)  # It shows when the peer leaves.
+        return _flight(receive.future, peer, deliver)
+
+    def close(self) -> None:
+        """What is unfinished fails."""
+        with self._lock:
+            self._is_closed, sockets = True, [self._listener, *self._sockets]
+        for sock in sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+        self._fail(None, ConnectionError("the group has been destroyed"))
+        concurrent.futures.wait(self._readers, 1.0)  # None may wake while Python shuts down.
+        for sock in sockets:
+            sock.close()
+
+    def _pop(self, queues: dict[int, Any], tag: int, matches: Callable[[Any], bool]) -> Any:
+        with self._lock:
+            item = _pop_first(queues.get(tag, collections.deque()), matches)
+            if item and not queues[tag]:
+                del queues[tag]
+            return item
+
+    def _posted_for(self, source: int, tag: int) -> _Receive | None:
+        return self._pop(self._posted, tag, lambda it: it.source in (None, source))
+
+    def _arrive(self, tag: int, message: _Message) -> None:
+        with self._lock:
+            if receive := self._posted_for(message.source, tag):
+                receive.take(message)
+            else:
+                self._arrived.setdefault(tag, collections.deque()).append(message)
+
+    def _fail(self, peer: int | None, error: OSError) -> None:
+        """End what waits for this peer, or with None for any."""
+        with self._lock:
+            futures: list[Future[Any]] = []
+            for each in list(self._sent) if peer is None else [peer]:
+                self._lost[each] = error
+                futures += self._sent.pop(each, {}).values()
+            for tag in list(self._posted):
+                while receive := self._pop(self._posted, tag, lambda it: peer in (None, it.source)):
+                    futures.append(receive.future)
+        for future in futures:
+            future.set_exception(error)
+
+    def _watch(self, sock: socket.socket, read: Callable[..., None], peer: int) -> None:
+        with self._lock:
+            if self._is_closed:
+                sock.close()
+                raise ConnectionError("the group has been destroyed")
+            self._sockets.append(sock)
+            self._readers.append(in_background(functools.partial(read, sock, peer)))
+
+    def _outlet(self, peer: int) -> Future[socket.socket]:
+        if peer not in self._outlets:
+            self._outlets[peer] = self._writers.submit(peer, functools.partial(self._dial, peer))
+        return self._outlets[peer]
+
+    def _dial(self, peer: int) -> socket.socket:
+        try:
+            sock = addresses.dial(self._endpoints[peer], self._token, self._rank)
+        except OSError as error:
+            self._fail(peer, error)
+            raise
+        self._watch(sock, self._read_receipts, peer)
+        return sock
+
+    @staticmethod
+    def _write(outlet: Future[socket.socket], parts: Sequence[Any]) -> None:
+        """If it fails, so does the reader of the receipts."""
+        for part in parts:
+            outlet.result().sendall(part)
+
+    def _read_receipts(self, sock: socket.socket, peer: int) -> None:
+        try:
+            while True:
+                (number,) = _read(sock, _RECEIPT)
+                with self._lock:
+                    future = self._sent[peer].pop(number)
+                future.set_result(None)
+        except OSError as error:
+            self._fail(peer, error)
+
+    def _accept(self) -> None:
+        for sock, peer in addresses.callers(self._listener, self._token):
+            self._watch(sock, self._read_messages, peer)
+
+    def _read_messages(self, sock: socket.socket, source: int) -> None:
+        while True:
+            self._read_message(sock, source)
+
+    def _read_message(self, sock: socket.socket, source: int) -> None:
+        number, tag, code, size = _read(sock, _HEADER)
+        receive = self._posted_for(source, tag)
+        # A wrong message is taken too, so that its sender does not hang.
+        if receive and (receive.room.dtype, receive.room.numel()) == (_DTYPES[code], size):
+            data = receive.room
+        else:
+            data = torch.empty(size, dtype=_DTYPES[code], device="cpu")
+        try:
+            _read_into(sock, buffers.raw(data).numpy())
+        except OSError as error:
+            if receive:
+                receive.future.set_exception(error)
+            raise
+        message = _Message(source, data, functools.partial(sock.sendall, _RECEIPT.pack(number)))
+        if receive:
+            receive.take(message)
+        else:
+            self._arrive(tag, message)

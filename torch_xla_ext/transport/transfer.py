@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.hlo.lowering import BROADCAST, Lowering
 from torch_xla_ext.utils.futures import arrives
 
@@ -86,7 +87,7 @@ class Flight:
         """Once it has ended: raise its error, or fill the targets. A receive gives the sender."""
         return None
 
-    def abort(self, reason: str) -> None:
+    def abort(self, error: CollectiveError) -> None:
         """The group has failed, so stop waiting for the peers."""
 
 

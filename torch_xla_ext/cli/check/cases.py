@@ -105,13 +105,18 @@ def on_device() -> None:
         raise AssertionError("the collective went over the host: it launched no program")
 
 
+def _lacks(dtype: torch.dtype) -> str | None:
+    is_missing = dtype == torch.complex128 and xr.device_type() == "TPU"
+    return "a TPU has no complex128" if is_missing else None
+
+
 def _world(size: int) -> Iterator[Case]:
     alone = "one rank has nobody to talk to" if size == 1 else None
     yield Case(Name("world", "collectives run on the device"), on_device, alone)
     for call in catalog.CALLS:
         for dtype in catalog.DTYPES:
             name = Name("world", call, str(dtype).removeprefix("torch."))
-            yield Case(name, functools.partial(_tensors, [call], dtype=dtype))
+            yield Case(name, functools.partial(_tensors, [call], dtype=dtype), _lacks(dtype))
     # A compiler picks other algorithms for large tensors than for a few elements.
     for call in catalog.LOWERED:
         large = functools.partial(_tensors, [call], shape=(256, 256))

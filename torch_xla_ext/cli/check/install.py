@@ -27,6 +27,8 @@ def last_lines(output: str, count: int = 12) -> str:
 
 
 def _explain(output: str) -> str:
+    if "libtpu is not installed" in output:
+        return "torch_xla cannot reach this host's TPU."
     if missing := re.search(r"(libpython[\w.]+): cannot open shared object", output):
         name, wanted = missing[1], "python{}.{}".format(*sys.version_info)
         folders = [sysconfig.get_config_var("LIBDIR") or "", f"{sys.base_prefix}/lib"]

@@ -1,0 +1,98 @@
+"""Makes float32 matmuls and convolutions as precise as torch's settings promise.
+
+A TPU rounds their operands to bfloat16 unless it is told otherwise. XLA's "high" is at least as
+precise as TensorFloat-32. A graph gets the precision that is set when it is launched.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_xla_ext._compat import _executor, xla
+from torch_xla_ext._compat.tensors import float32_precisions
+from torch_xla_ext.patching.registry import When, patch, rebind
+from torch_xla_ext.utils import versions
+
+_Original = Callable[..., Any]
+_XLA_NAMES = ("default", "high", "highest")
+_TORCH_NAMES = ("medium", "high", "highest")
+
+
+def _apply(matmuls: int, convolutions: int) -> None:
+    xla.set_precision(_XLA_NAMES[matmuls])
+    _executor.set_least_precision(matmuls, convolutions)
+    _executor.set_lowering_settings(matmuls + len(_XLA_NAMES) * convolutions)
+
+
+class _Precision:
+    """Of matmuls and of convolutions, each as an index into the names."""
+
+    def __init__(self) -> None:
+        self._is_users = self._follows_torch = False
+        self._wanted = self._applied = [0, 0]
+
+    def set_by_user(self, name: str) -> None:
+        xla.set_precision(name)  # It checks the name.
+        self._is_users, self._follows_torch = True, False
+        self._wanted = self._applied = [_XLA_NAMES.index(xla.precision())] * 2
+        _apply(*self._applied)
+
+    def follow_torch(self) -> None:
+        """Call it once an xlax job has begun."""
+        if not (self._is_users or self._follows_torch) and xla.precision() == "default":
+            self._follows_torch = True
+            self.note_change()
+
+    def note_change(self) -> None:
+        """What has been traced keeps its promise, so the precision drops only after the step."""
+        if self._follows_torch:
+            self._wanted = [*map(_TORCH_NAMES.index, float32_precisions())]
+            self._applied = [*map(max, self._wanted, self._applied)]
+            _apply(*self._applied)
+
+    def end_step(self) -> None:
+        if self._applied != self._wanted:
+            self._applied = self._wanted
+            _apply(*self._applied)
+
+
+precision = _Precision()
+
+
+@patch(
+    "torch_xla:_XLAC._xla_set_mat_mul_precision",
+    When.IMPORT_TORCH_XLA,
+    "Puts the precision into every graph's key, and lets it overrule torch's settings",
+    how=rebind,
+)
+def _set_precision(_original: _Original, mat_mul_precision: str) -> None:
+    precision.set_by_user(mat_mul_precision)
+
+
+def _set_flag(original: _Original, *args: Any) -> None:
+    original(*args)
+    precision.note_change()
+
+
+def _rebind_setter(target: str, replacement: _Original) -> None:
+    """`torch.backends.cudnn.allow_tf32` holds the function itself."""
+    rebind(target, replacement)
+    if target.endswith("cudnn_allow_tf32"):
+        flag = vars(type(torch.backends.cudnn))["allow_tf32"]
+        flag.setter = functools.partial(replacement, flag.setter)
+
+
+for _name in [
+    "_set_float32_matmul_precision",
+    "_set_cublas_allow_tf32",
+    "_set_cudnn_allow_tf32",
+    *(() if versions.is_torch_2_8() else ["_set_fp32_precision_setter"]),
+]:
+    patch(
+        f"torch:_C.{_name}",
+        When.IMPORT_TORCH_XLA,
+        "In an xlax job, also sets the precision of float32 matmuls and convolutions on XLA",
+        how=_rebind_setter,
+    )(_set_flag)

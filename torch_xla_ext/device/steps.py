@@ -1,0 +1,68 @@
+"""The end of a step, and the other places where the host meets a failed or stuck device."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch_xla_ext._compat.dynamo import opaque
+from torch_xla_ext.device.precision import precision
+from torch_xla_ext.device.random import follower
+from torch_xla_ext.patching.registry import When, patch, rebind
+from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext.schedule.scheduler import scheduler
+
+_Original = Callable[..., Any]
+_NOW = When.IMPORT_TORCH_XLA
+_REPORTS = "Raises the error of a launch that the device refused"
+
+
+@patch(
+    "torch_xla:_XLAC._xla_step_marker",
+    _NOW,
+    f"{_REPORTS}. Keeps track of the seed, and of the fused collectives that are now in flight",
+    how=rebind,
+)
+@opaque
+def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
+    follower.before_use()
+    scheduler.seeds.restore_base()
+    token = scheduler.launch(original, *args, **kwargs)
+    scheduler.seeds.note_new_base()
+    precision.end_step()
+    scheduler.note_launch(token)
+    scheduler.end_step()
+
+
+@patch(
+    "torch_xla:_XLAC._xla_wait_device_ops",
+    _NOW,
+    f"{_REPORTS}, and does not wait for a stuck device. Notes that the collectives have ended",
+    how=rebind,
+)
+@opaque
+def _wait_for_device(original: _Original, devices: Any) -> None:
+    failures.require_free_device()
+    original(devices)
+    failures.raise_unreported()
+    scheduler.on_idle()
+
+
+@patch(
+    "torch_xla:_XLAC._run_cached_graph",
+    _NOW,
+    f"{_REPORTS}. Keeps a `torch.compile` graph from overtaking the collectives that are pending",
+    how=rebind,
+)
+@opaque
+def _replay(original: _Original, *args: Any) -> Any:
+    scheduler.flush_collectives()
+    failures.before_launch()
+    try:
+        return original(*args)
+    except RuntimeError as error:
+        raise failures.explain(error) from None
+
+
+@patch("torch_xla:_XLAC._prepare_to_exit", _NOW, _REPORTS, how=rebind)
+def _exit(original: _Original) -> None:
+    original()
+    failures.raise_unreported()
