@@ -19,6 +19,7 @@ declare -A libtpu=([kaggle]=0.0.17 [colab]=0.0.21.1)
 value_tests=(
   test/backend/test_{collectives,objects,differential,random,schedule,spmd}.py
   test/data test/device
+  test/faults/test_{out_of_memory,stuck_device}.py
   test/integrations/test_{accelerate,accelerate_loaders,accelerate_training,trainer}.py
   test/integrations/test_lightning_{trainer,fabric}.py
   test/project/test_versions.py
@@ -52,8 +53,6 @@ check() (
     "$(grep -o 'torchdata==[0-9.]*' Makefile)"
   "$bin/python" -m pip install -q "libtpu==${libtpu[$name]}" ||
     echo "libtpu could not be installed, so this environment lacks that part of $name's image." >&2
-  # The images have a torch without CUDA. With triton, torch 2.8 starts compiler processes on import.
-  "$bin/python" -m pip uninstall -qy triton 2>/dev/null
 
   # A copy, so that the build leaves the checkout alone and the tests import the installed package.
   rm -rf "$folder/source"
@@ -69,6 +68,8 @@ check() (
     exit 1
   fi
   rm -r torch_xla_ext build
+  # The images have a torch without CUDA. With triton, torch 2.8 starts compiler processes on import.
+  "$bin/python" -m pip uninstall -qy triton 2>/dev/null
 
   libdir=$("$bin/python" -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
   export LD_LIBRARY_PATH=$libdir PATH=$bin:$PATH PJRT_DEVICE=MULTICPU TPU_SKIP_MDS_QUERY=1
@@ -78,6 +79,7 @@ check() (
     xlax check
     if [[ $name == kaggle ]]; then  # docs/tpu.md lists this limit of torch_xla 2.8.
       value_tests+=(--deselect test/backend/test_spmd.py::test_a_checkpoint_loads_into_another_sharding)
+      value_tests+=(--deselect test/device/test_spmd_checkpoints.py)
     fi
     python -m pytest -n 2 --dist loadfile "${value_tests[@]}"
     python -m pytest -m slow test/project/test_notebook.py

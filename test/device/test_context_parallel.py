@@ -16,11 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_xla_ext import fused
 from torch_xla_ext.patching.registry import replaced
-from torch_xla_ext.utils import versions
 
-from harness import compiles, on_shared_ranks
-
-needs_dtensor = pytest.mark.skipif(versions.is_torch_2_8(), reason="DTensor needs torch 2.9")
+from harness import compiles, needs_dtensor, on_shared_ranks
 
 
 @functools.cache

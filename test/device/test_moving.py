@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations
 
-from harness import on_ranks, on_shared_ranks, same
+from harness import needs_dtensor, on_ranks, on_shared_ranks, same
 
 alone = on_shared_ranks(1, backend=None)
 
@@ -254,6 +254,7 @@ def test_ddp_still_averages_after_a_visit_to_the_cpu(rank, world):
         model.cpu().to("xla")
 
 
+@needs_dtensor
 @on_shared_ranks(2)
 def test_fully_shard_moves_a_model_and_its_shards_stay(rank, world):
     torch.manual_seed(0)

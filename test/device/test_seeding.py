@@ -14,7 +14,7 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
-from harness import on_ranks, on_shared_ranks, shared_dir
+from harness import needs_dtensor, on_ranks, on_shared_ranks, shared_dir
 
 alone = on_shared_ranks(1, backend=None)
 
@@ -110,6 +110,7 @@ def replicated(mesh):
     return tuple(mine)
 
 
+@needs_dtensor
 @on_ranks(2)
 def test_replicas_stay_together_whatever_is_restored(rank, world):
     mesh = init_device_mesh("xla", (world,))
@@ -151,6 +152,7 @@ def test_each_rank_of_torch_xla_launch_has_its_own_seed(rank, world):
     assert first[0] == first[1] != second[0] == second[1]
 
 
+@needs_dtensor
 @on_ranks(2, backend=None)
 def test_accelerates_state_holds_the_seed_of_dtensors(rank, world):
     from accelerate import Accelerator

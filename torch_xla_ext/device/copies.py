@@ -12,11 +12,13 @@ from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patching.kernels import first_kernel, xla_kernel
 from torch_xla_ext.patching.registry import When, patch, rebind
 from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext.utils import versions
 
 _Original = Callable[..., Any]
 _Tensors = Sequence[torch.Tensor]
 _aten = torch.ops.aten
 _NOW = When.IMPORT_TORCH_XLA
+_CAN_CALL_PREVIOUS_COPY = not versions.is_torch_2_8()
 _READS = "Keeps the imaginary part of complex128, and names the lost rank if the read fails"
 _COPIES = f"{_READS}. Between the host and the device, the source is broadcast to the target"
 
@@ -98,7 +100,7 @@ def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
 @patch("torch:ops.aten.copy_.default", _NOW, _COPIES, "self src", how=xla_kernel)
 @patch("torch:ops.aten.copy.default", _NOW, _COPIES, "self src", how=xla_kernel)
 def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
-    if getattr(source, "is_xla", False) and target.is_xla:
+    if getattr(source, "is_xla", False) and target.is_xla and _CAN_CALL_PREVIOUS_COPY:
         return previous(target, source, *args)
     _aten._copy_from.default(_as_tensor(source), target)
     return target

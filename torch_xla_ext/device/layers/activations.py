@@ -14,8 +14,15 @@ from torch_xla_ext.device.operators.kernels import (
     decompose,
 )
 
-compute_in_float32("gelu gelu_backward silu mish softplus softplus_backward")
+compute_in_float32("gelu silu mish softplus softplus_backward")
 compute_in_float32("_softmax _log_softmax")
+
+
+@correct("gelu_backward", f"{ROUNDED}. Its tanh form was off for large inputs")
+def _gelu_backward(gradient: torch.Tensor, x: torch.Tensor, **options: str) -> torch.Tensor:
+    if options.get("approximate") == "tanh":  # XLA's tanh may stop short of 1.
+        x = x.clamp(-10, 10)
+    return in_float32(torch.ops.aten.gelu_backward.default, gradient, x, **options)
 
 
 @correct("sigmoid", ROUNDED)
