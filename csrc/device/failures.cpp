@@ -97,7 +97,7 @@ void InstallFailures(const Library& xlac) {
 
 void OnLostRead(Task explain) { explain_loss = new Task(std::move(explain)); }
 
-void MarkHelperThread() { is_helper = true; }
+void MarkHelperThread(bool is_one) { is_helper = is_one; }
 bool IsHelperThread() { return is_helper; }
 
 int64_t Launches() { return made; }

@@ -19,7 +19,7 @@ void InstallFailures(const Library& xlac);
 void OnLostRead(std::function<void()> explain);
 
 // The reads of a helper thread neither call back first, nor count as a report to the user.
-void MarkHelperThread();
+void MarkHelperThread(bool is_one);
 bool IsHelperThread();
 
 // Launches are numbered from 1. This is the number of the last one.

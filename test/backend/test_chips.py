@@ -152,8 +152,9 @@ def test_hosts_that_share_a_runtime_do_not_train_as_separate_jobs(rank, world, i
         (*XLAX, "run", "-n", 4, "-m", "this"),
         (*XLAX, "check"),
         ("-c", "import torch; torch.distributed.init_process_group('xlax')"),
+        ("-c", "import torch_xla; torch_xla.launch(print)"),
     ],
-    ids=["run", "check", "script"],
+    ids=["run", "check", "script", "launch"],
 )
 def test_chips_without_libtpu_are_not_taken_for_a_cpu_host(tpu_vm, tmp_path, command):
     with (tmp_path / "sitecustomize.py").open("a") as file:

@@ -158,6 +158,15 @@ def test_idle_clients_delay_no_group_and_freeze_no_rank(rank, world):
         dist.barrier(group)
 
 
+@on_ranks(2)
+def test_messages_ignore_the_default_timeout_of_sockets(rank, world):
+    socket.setdefaulttimeout(0.2)
+    for _ in range(2):
+        (dist.send if rank else dist.recv)(x := torch.tensor([rank + 0.0]), 1 - rank)
+        same(x, [1])
+        time.sleep(0.5)
+
+
 def meet_in_threads(store, ranks, size, timeout):
     outcomes = {}
 

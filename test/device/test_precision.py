@@ -72,7 +72,6 @@ def test_torchs_flags_lower_it(rank, world, allow, matmuls, when):
     dist.init_process_group("xlax")
     if when == "after":
         allow()
-        torch_xla.sync()
     assert precisions() == [matmuls, "high"]
     torch.backends.cudnn.allow_tf32 = False
     assert precisions() == [matmuls, "highest"]

@@ -104,6 +104,19 @@ def test_ranks_end_in_any_order_and_may_set_signal_handlers(rank, world):
     assert (shared_dir() / "finished").exists()
 
 
+@parent
+def test_ranks_may_save_after_ctrl_c(rank, world):
+    def main(rank):
+        if rank == 0:
+            os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(1)
+        (shared_dir() / f"saved{rank}").touch()
+
+    with pytest.raises(KeyboardInterrupt):
+        launch(main)
+    assert len(list(shared_dir().glob("saved*"))) == 2
+
+
 @on_ranks(2, backend=None, victims=[1])
 def test_the_stack_of_a_late_rank_is_that_of_its_own_thread(rank, world):
     errors = []

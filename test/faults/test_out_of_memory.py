@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
@@ -82,6 +83,8 @@ def test_temporaries_and_uploads_count(rank, world):
     assert torch.xla.mem_get_info()[1] == LIMIT
     with full():
         torch.ones(LIMIT).to("xla").sum().item()
+    with full():
+        xm.send_cpu_data_to_device([torch.ones(LIMIT)], torch_xla.device())
     x = ones((2048, 1))
     with full():
         (x @ x.t()).sort().values.sum().item()
@@ -184,3 +187,43 @@ def test_a_refusal_that_nothing_reads_fails_the_process():
         "torch_xla.sync()"
     )
     assert "OutOfMemoryError" in python("-c", program, env=SMALL, code=1).stderr
+
+
+def compiled_sum(x, large):
+    def step(x):
+        return funcol.all_reduce(x, "sum", dist.group.WORLD), too_large(x) if large else None
+
+    return torch.compile(step, backend="openxla")(x)
+
+
+UNTRACKED = {
+    "compiled": compiled_sum,
+    "xm": lambda x, large: (xm.all_reduce("sum", x), too_large(x) if large else None),
+}
+
+
+@pytest.mark.parametrize("name", UNTRACKED)
+@on_ranks(2, victims=[0], **settings)
+def test_a_later_collective_never_meets_one_that_was_refused(rank, world, name):
+    works()
+
+    def step():
+        results = UNTRACKED[name](ones(), rank == 1)
+        torch_xla.sync()
+        time.sleep(600 if rank == 0 else 0)
+        results[0].cpu()
+
+    with full():
+        step()
+    fails(works, [1], "may hold collectives", "OutOfMemoryError")
+
+
+@on_ranks(2, **settings)
+def test_destroying_the_group_swallows_no_error(rank, world):
+    with fused():
+        dist.all_reduce(x := ones())
+        kept = too_large(x)
+    dist.destroy_process_group()
+    with full():
+        ones().cpu()
+    assert kept.shape == (LIMIT,)

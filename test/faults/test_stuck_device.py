@@ -11,6 +11,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 from torch_xla_ext import fused
+from torch_xla_ext.multicpu.worker import Worker
 from torch_xla_ext.schedule.failures import failures
 
 from fault_helpers import CAN_CANCEL, fails, hold_launch, ones, shorten, stop, wait_for
@@ -85,3 +86,19 @@ def test_a_device_that_can_cancel_is_free_again(rank, world):
     weights, lost = ones(), lose_a_collective(rank)
     fails(lost.cpu, [1], "frozen")
     same(weights + 1, [2] * 4)
+
+
+@on_ranks(2, victims=[1], deadline=120)
+def test_a_long_computation_is_not_taken_for_a_stuck_collective(rank, world):
+    dist.all_reduce(x := ones())
+    xm.wait_device_ops()
+    if rank == 1:
+        stop("killed")
+    execute = Worker._execute
+    Worker._execute = lambda *args: (time.sleep(5), execute(*args))
+    x.add_(1)
+    torch_xla.sync()
+    fails(lambda: dist.all_reduce(ones(device="cpu")), [1], "killed")
+    x.add_(1)
+    torch_xla.sync()
+    same(x, [4] * 4)

@@ -106,6 +106,7 @@ class Engine:
         """`store` is fresh from `handshake.meet`. `world` is the default group's router."""
         rank, ranks, size = members.rank, members.ranks, members.size
         self.members, self.options = members, options
+        scheduler.has_unchecked |= not options.checks
         address = handshake.choose_address(store, rank, size)
         # A peer may be reading a traced result, which waits for this rank to launch its graph.
         self.guard = Guard(store, label, rank, ranks, address, timeout, scheduler.flush_for_peer)
@@ -134,8 +135,9 @@ class Engine:
             arrives(self._unfinished, self.guard.timeout)
         if finish:  # A peer would blame this rank for leaving before its device has done its part.
             try:
-                in_flight.wait()
-            except (CollectiveError, torch.OutOfMemoryError) as error:
+                with failures.leaving_unreported():
+                    in_flight.wait()
+            except RuntimeError as error:
                 log.error("xlax: %s", error)
         self.guard.close()
         self._executor.close()
@@ -165,7 +167,7 @@ class Engine:
 
     def submit(self, op: Op) -> Work:
         if op.functional and scheduler.recording:
-            op = op._replace(is_recorded=True)
+            op, scheduler.has_recorded = op._replace(is_recorded=True), True
         if op.on_xla and not xla.may_execute() and self.options.fuse and self._on_device(op):
             with scheduler.allowing_cuts():
                 return self.submit(op)

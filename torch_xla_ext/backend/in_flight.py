@@ -137,9 +137,11 @@ class InFlight:
 
     def _abandon(self, launch: _Launch, error: CollectiveError) -> None:
         self.loss = CollectiveError(str(error), error.culprits)  # Its traceback holds tensors.
+        for each in list(self._launches):
+            each.flight.start_reading()
         self._launches.clear()
         if not launch.flight.wait(0):
-            scheduler.completion.give_up(self.loss)
+            launch.flight.abort(self.loss)
 
     def doubt(self, error: CollectiveError) -> None:
         """A group has failed, and its collectives in flight may never end."""
@@ -166,5 +168,4 @@ class InFlight:
 in_flight = InFlight()
 scheduler.on_launch = in_flight.add_graph
 scheduler.on_failed_launch = in_flight.fail_traced
-failures.on_refusal = in_flight.fail_refused
 scheduler.on_step, scheduler.on_idle = in_flight.count_step, in_flight.merge_ended

@@ -16,6 +16,7 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import lone_launch, rendezvous
 from torch_xla_ext.backend.arguments import Members
 from torch_xla_ext.backend.engine import Engine
+from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.backend.stall_monitor import StallMonitor
 from torch_xla_ext.bootstrap import handshake
@@ -23,6 +24,7 @@ from torch_xla_ext.errors import CollectiveError, name_ranks
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.options import Options
 from torch_xla_ext.schedule import completion
+from torch_xla_ext.schedule.failures import failures
 from torch_xla_ext.schedule.scheduler import scheduler
 
 # How long a running collective gets to finish when the process exits on an exception.
@@ -68,6 +70,18 @@ def _close(engine: Engine) -> None:
         _leave(engine)
         _engines.remove(engine)
         _assign_monitor()
+
+
+def _fail_refused(number: int, error: Exception) -> None:
+    """Otherwise this rank's next collective would meet the one that its peers are still in."""
+    in_flight.fail_refused(number, error)
+    if scheduler.may_hold_untracked(number):
+        for engine in list(_engines):
+            if engine.members.size > 1:
+                engine.guard.break_off("a program that may hold collectives", error)
+
+
+failures.on_refusal = _fail_refused
 
 
 def _blame_self(error: BaseException) -> None:

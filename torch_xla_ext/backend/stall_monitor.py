@@ -88,7 +88,7 @@ class StallMonitor(threading.Thread):
         text = f"{summary}{cause and ': '}{cause}\n{guard.peers.last_calls(statuses)}"
         log.error("xlax: %s", text)
         guard.pronounce(Verdict(text, culprits))
-        scheduler.completion.give_up(CollectiveError(f"xlax: {text}", culprits))
+        scheduler.completion.give_up(CollectiveError(f"xlax: {text}", culprits), until_idle=True)
 
     def _show_waiting(self, waiting: bool) -> None:
         """To its peers, a rank that waits for its device may be a victim and not just late."""

@@ -88,6 +88,7 @@ def callers(
                     if more and len(greeting) < size:
                         continue
                     if more and hmac.compare_digest(greeting[: -_RANK.size], token.encode()):
+                        sock.settimeout(None)
                         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                         yield forget(sock), _RANK.unpack(greeting[-_RANK.size :])[0]
                     else:

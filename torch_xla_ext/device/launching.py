@@ -7,6 +7,7 @@ which can set no signal handler.
 
 import contextlib
 import functools
+import math
 import multiprocessing.connection
 import pickle
 import signal
@@ -20,6 +21,7 @@ import torch
 import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext.device.topology import require_libtpu
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patching.registry import When, patch
 from torch_xla_ext.schedule.failures import failures
@@ -74,6 +76,7 @@ def _serve(index: int, count: int, function: Callable[[], Any], pipe: Any) -> No
     try:
         results = run_process(index, count, announced)
         end_rank(None)
+        failures.raise_unreported(settle=True)
         pipe.send(_Outcome(results))
     except BaseException as error:
         outcome = _Outcome(None, _portable(error), traceback.format_exc())
@@ -116,15 +119,15 @@ class _Rank:
             self.pipe.send(None)
 
 
-def _watch(ranks: list[_Rank]) -> _Rank | None:
+def _watch(ranks: list[_Rank], deadline: float = math.inf) -> _Rank | None:
     """Wait until all have ended, or for a while after one has failed. Returns that one."""
-    culprit, deadline = None, float("inf")
+    culprit = None
     while (running := [rank for rank in ranks if not rank.outcome]) and time.monotonic() < deadline:
         multiprocessing.connection.wait([rank.pipe for rank in running], 0.2)
         for rank in running:
             rank.listen()
         failed = [rank for rank in running if rank.outcome and rank.outcome.failed]
-        if failed and not culprit:
+        if failed and deadline == math.inf:
             culprit = min(failed, key=_is_victim)
             deadline = time.monotonic() + _GRACE_SECONDS
             assert culprit.outcome
@@ -167,6 +170,7 @@ def _end(ranks: list[_Rank]) -> None:
 def _run(
     original: Callable[..., Any], fn: Any, *args: Any, start_method: str = "spawn", **kwargs: Any
 ) -> dict[int, Any]:
+    require_libtpu()  # The ranks would take the device that torch_xla fell back to for a choice.
     if xla.runtime_started() or (plugin := xla.plugin()) is None:
         return original(fn, *args, start_method=start_method, **kwargs)
     context, count = torch.multiprocessing.get_context(start_method), plugin.physical_chip_count()
@@ -175,6 +179,9 @@ def _run(
         for index in range(count):
             ranks.append(_Rank(context, index, count, functools.partial(fn, *args, **kwargs)))
         culprit = _watch(ranks)
+    except KeyboardInterrupt:  # The ranks have had it too, and may be saving.
+        _watch(ranks, time.monotonic() + _GRACE_SECONDS)
+        raise
     finally:
         _end(ranks)
     results: dict[int, Any] = {}

@@ -32,6 +32,7 @@ class _Precision:
     def __init__(self) -> None:
         self._is_users = self._follows_torch = False
         self._wanted = self._applied = [0, 0]
+        self._tensors_made: int | None = None  # When the step or the job began.
 
     def set_by_user(self, name: str) -> None:
         xla.set_precision(name)  # It checks the name.
@@ -42,17 +43,19 @@ class _Precision:
     def follow_torch(self) -> None:
         """Call it once an xlax job has begun."""
         if not (self._is_users or self._follows_torch) and xla.precision() == "default":
-            self._follows_torch = True
+            self._follows_torch, self._tensors_made = True, xla.tensors_made()
             self.note_change()
 
     def note_change(self) -> None:
         """What has been traced keeps its promise, so the precision drops only after the step."""
         if self._follows_torch:
             self._wanted = [*map(_TORCH_NAMES.index, float32_precisions())]
-            self._applied = [*map(max, self._wanted, self._applied)]
+            has_traced = xla.tensors_made() != self._tensors_made
+            self._applied = [*map(max, self._wanted, self._applied)] if has_traced else self._wanted
             _apply(*self._applied)
 
     def end_step(self) -> None:
+        self._tensors_made = xla.tensors_made()
         if self._applied != self._wanted:
             self._applied = self._wanted
             _apply(*self._applied)

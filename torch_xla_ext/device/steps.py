@@ -55,9 +55,23 @@ def _wait_for_device(original: _Original, devices: Any) -> None:
 @opaque
 def _replay(original: _Original, *args: Any) -> Any:
     scheduler.flush_collectives()
-    failures.before_launch()
+    failures.raise_unreported()
+    failures.require_free_device()
     try:
-        return original(*args)
+        results = original(*args)
+    except RuntimeError as error:
+        raise failures.explain(error) from None
+    scheduler.note_replay()
+    return results
+
+
+@patch(
+    "torch_xla:_XLAC._xla_tensors_from_aten", _NOW, "Raises `torch.OutOfMemoryError`", how=rebind
+)
+@opaque
+def _upload(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
     except RuntimeError as error:
         raise failures.explain(error) from None
 

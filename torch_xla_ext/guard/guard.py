@@ -259,7 +259,7 @@ class Guard:
             except CollectiveError as failure:
                 raise failure from error
 
-    def break_off(self, call: Call, error: BaseException) -> None:
+    def break_off(self, call: Call | str, error: BaseException) -> None:
         """This rank will not do its part in the call."""
         me = self.peers.ranks[self.peers.rank]
         self.pronounce(Verdict(f"rank {me} broke off {call} with {repr(error)[:2000]}", [me]))

@@ -51,12 +51,17 @@ class Read:
         return self.done
 
 
-class _Idle(Read):
-    """Ends once the device has ended all its programs."""
+class _End(Read):
+    """Ends after the reads before it. With `idle`, it also waits for all other programs."""
+
+    def __init__(self, *, idle: bool) -> None:
+        super().__init__(None)
+        self._idle = idle
 
     def _wait_for_device(self) -> None:
         try:
-            xla.wait_for_device()
+            if self._idle:
+                xla.wait_for_device()
         finally:
             failures.unstick()
 
@@ -81,7 +86,7 @@ class Completion:
             self._thread.start()
 
     def _run(self) -> None:
-        _executor.mark_helper_thread()
+        _executor.mark_helper_thread(True)
         while True:
             self._reads.get().run()
 
@@ -92,21 +97,24 @@ class Completion:
             self.start()
             self._reads.put(read)
 
-    def doubt(self, error: CollectiveError) -> None:
-        """A collective may never end. Until the device is idle, nothing may wait for it."""
+    def doubt(self, error: CollectiveError, *, until_idle: bool = False) -> None:
+        """A collective may never end. Nothing may wait for the device until its read has ended.
+
+        One that nothing reads counts as ended once the device is idle.
+        """
         if not failures.may_be_stuck:
             failures.stick(error)
-            self.submit(_Idle(None))
+            self.submit(_End(idle=until_idle))
 
-    def give_up(self, error: CollectiveError) -> None:
-        """A collective will never end."""
+    def give_up(self, error: CollectiveError, *, until_idle: bool = False) -> None:
+        """The same, but free the device if it can cancel."""
         if not abort_collectives(str(error)):
-            self.doubt(error)
+            self.doubt(error, until_idle=until_idle)
 
     def drain(self, grace: float | None) -> None:
         """Wait for every read, since one that returns during shutdown aborts the process."""
         if self._thread and self._thread.is_alive():
-            self.submit(end := _Idle(None))
+            self.submit(end := _End(idle=True))
             if not end.wait(grace):
                 abort_collectives("the process is exiting")
                 end.wait(None)

@@ -5,10 +5,11 @@ chip whose collective has lost a member never ends that program, and nothing can
 csrc/device/failures.h keeps torch_xla from crashing on either.
 """
 
+import contextlib
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -83,13 +84,19 @@ class Failures:
     def raise_unreported(self, *, settle: bool = False) -> None:
         if settle:
             _executor.settle()
-        if _executor.unreported_launch():
+        if _executor.unreported_launch() and not _executor.is_helper_thread():
             self.raise_loss()
 
-    def before_launch(self) -> None:
-        self.raise_unreported()
-        if self.may_be_stuck:
-            self.is_stuck()  # The launch would be dropped, so the device gets its time first.
+    @contextlib.contextmanager
+    def leaving_unreported(self) -> Iterator[None]:
+        """For a block that only logs its errors. A later read, or the exit, still raises."""
+        _executor.settle()
+        self.tell_peers()
+        _executor.mark_helper_thread(True)
+        try:
+            yield
+        finally:
+            _executor.mark_helper_thread(False)
 
     def explain(self, error: Exception) -> Exception:
         """The error to raise in the place of one from torch_xla's runtime. It may be that one."""

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from torch_xla_ext import hlo
-from torch_xla_ext._compat import autograd, xla
+from torch_xla_ext._compat import _executor, autograd, xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.hlo.lowering import Groups
@@ -71,6 +71,10 @@ class Scheduler:
         self._hash = 0  # and a hash of them that is the same in every process.
         self._failure: CollectiveError | None = None  # Why traced collectives were abandoned.
         self._has_xm = False  # Whether `xm` collectives may be pending.
+        # Launches with collectives that no group keeps track of: those of `xm`, of `torch.compile`,
+        # and of a group without checks. Whether any launch may be one, or any replay.
+        self.has_unchecked = self.has_recorded = False
+        self._last_untracked = 0
         self._tracer = threading.main_thread()
         self._regions: list[bool] = []  # For each open region, whether ranks trace alike in it.
         self._ranks_differ = False  # Whether they have turned out not to, in such a region.
@@ -183,6 +187,7 @@ class Scheduler:
     # it is told not to, and pinning ours would cost copies, so the two never share a program.
 
     def before_xm_collective(self) -> None:
+        self.has_recorded |= self.recording
         if not self.recording:
             if self.has_collectives():
                 with self.allowing_cuts():
@@ -231,7 +236,9 @@ class Scheduler:
 
     def launch(self, sync: Callable[..., None], *args: Any, **kwargs: Any) -> torch.Tensor | None:
         """Call a function that launches all pending work. Pass the result to `note_launch`."""
-        failures.before_launch()
+        failures.raise_unreported()
+        if failures.is_stuck():  # The work stays pending, and a read of it raises.
+            return None
         with self.launching:
             token = self.pending_token()
             try:
@@ -250,10 +257,19 @@ class Scheduler:
 
     def note_launch(self, token: torch.Tensor | None) -> None:
         """All pending work has been launched. `token` was pending before."""
-        self._has_xm = False
+        if self._has_xm:
+            self._has_xm, self._last_untracked = False, _executor.launches()
         self.note_idle()
         if token is not None:
             self.on_launch(token)
+
+    def note_replay(self) -> None:
+        if self.has_recorded:
+            self._last_untracked = _executor.launches()
+
+    def may_hold_untracked(self, number: int) -> bool:
+        """Whether this launch or a later one may hold a collective that is not in flight."""
+        return self.has_unchecked or self._has_xm or number <= self._last_untracked
 
     def note_idle(self) -> None:
         """Nothing is pending but, perhaps, a call's write to the base of a view."""

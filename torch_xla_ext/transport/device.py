@@ -84,6 +84,7 @@ class DeviceFlight(Flight):
         self._deliver(self._read.value)
 
     def abort(self, error: CollectiveError) -> None:
+        self.start_reading()
         scheduler.completion.give_up(error)
 
 

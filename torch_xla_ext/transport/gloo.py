@@ -58,27 +58,27 @@ def _with_short_records() -> Iterator[None]:
             os.environ[_SHORT_RECORDS] = before
 
 
-class _Connecting:
-    """Threads that connect at the same time share one change of stdout and of the environment."""
+class _Shared:
+    """Threads that connect at the same time share one change of the process's state."""
 
-    def __init__(self) -> None:
-        self._lock, self._users, self._changes = threading.Lock(), 0, contextlib.ExitStack()
+    def __init__(self, change: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._change, self._made = change, contextlib.ExitStack()
+        self._lock, self._users = threading.Lock(), 0
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._changes.enter_context(_without_greeting())
-                self._changes.enter_context(_with_short_records())
+                self._made.enter_context(self._change())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._changes.close()
+                self._made.close()
 
 
-_connecting = _Connecting()
+_quiet, _short_records = _Shared(_without_greeting), _Shared(_with_short_records)
 
 
 def _create(
@@ -101,7 +101,7 @@ def connect(
     store: dist.Store, rank: int, size: int, address: str, seconds: float, *, lazy: bool = False
 ) -> Any:
     """A `lazy` context opens a socket to a peer only when a call first needs it."""
-    with _connecting:
+    with _quiet, _short_records:
         return _create(store, rank, size, address, seconds, lazy)
 
 
@@ -137,16 +137,18 @@ def connect_without_store(
     `wait` returns once its argument, which waits for the given seconds, is true.
     """
     records = _Records()
-    with _connecting:
-        context = in_background(lambda: _create(records, rank, size, address, seconds))
-        try:
+    try:
+        with _short_records:
+            context = in_background(lambda: _create(records, rank, size, address, seconds))
             while not arrives(records.own, 0.1):
                 if context.done():
                     return context.result()
-            records.all.set_result(dict(share(records.own.result())))
-        finally:
-            records.all.cancel()  # Ends the thread, unless the records have come.
-        wait(functools.partial(arrives, context))
+        everyones = dict(share(records.own.result()))
+        with _quiet:  # Only now, when all ranks are here, so that it lasts a moment.
+            records.all.set_result(everyones)
+            wait(functools.partial(arrives, context))
+    finally:
+        records.all.cancel()  # Ends the thread, unless the records have come.
     return context.result()
 
 

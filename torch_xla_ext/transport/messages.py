@@ -239,8 +239,11 @@ class Messages:
             self._watch(sock, self._read_messages, peer)
 
     def _read_messages(self, sock: socket.socket, source: int) -> None:
-        while True:
-            self._read_message(sock, source)
+        try:
+            while True:
+                self._read_message(sock, source)
+        finally:
+            sock.shutdown(socket.SHUT_RDWR)  # The sender then fails its sends.
 
     def _read_message(self, sock: socket.socket, source: int) -> None:
         number, tag, code, size = _read(sock, _HEADER)
