@@ -72,6 +72,7 @@ def _rank_main(function, rank, world, folder, env, init):
         if init is not None:
             dist.init_process_group(**init)
             if "RANK" not in os.environ:  # The ranks have met through a program on the device.
+                torch_xla.sync(wait=True)
                 xm.wait_device_ops()
                 met.clear_all()
         return function(rank, world)
@@ -123,7 +124,8 @@ def _forked(
         "GLOO_SOCKET_IFNAME": "lo",
         "SHARED_DIR": "{dir}",
     }
-    if LAUNCHER == "launch" and backend == "xlax" and not by_ordinal:
+    needs_torchrun = by_ordinal or {"LOCAL_RANK", "PJRT_DEVICE"} & set(env or ())
+    if LAUNCHER == "launch" and backend == "xlax" and not needs_torchrun:
         kept = "MASTER_PORT", "GLOO_SOCKET_IFNAME", "SHARED_DIR"
         launcher = {name: launcher[name] for name in kept}
     pids = []

@@ -199,7 +199,7 @@ def test_a_copy_on_the_device_costs_two_python_calls_whatever_is_in_flight(rank,
     same(y, [2] * 4)
 
 
-@on_ranks(2)
+@on_ranks(2, env={"LOCAL_RANK": "{rank}"})
 def test_set_device_makes_the_local_rank_a_name_of_the_device_at_any_time(rank, world):
     works()
     torch.xla.set_device(rank)
