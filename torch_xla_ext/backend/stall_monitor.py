@@ -115,7 +115,8 @@ class StallMonitor(threading.Thread):
         stalled, skew, last_finished, reported = 0.0, 0, 0, False
         while True:
             launched, finished = completion.execution_counts()
-            skew = min(skew, launched - finished)
+            were_cleared = finished < last_finished
+            skew = min(0 if were_cleared else skew, launched - finished)
             if finished != last_finished or launched - finished == skew:
                 stalled, reported = 0.0, False
             last_finished = finished
