@@ -1,6 +1,7 @@
 """A full device refuses a launch. That is an ordinary error, on the rank and on its peers."""
 
 import contextlib
+import gc
 import time
 
 import pytest
@@ -227,3 +228,19 @@ def test_destroying_the_group_swallows_no_error(rank, world):
     with full():
         ones().cpu()
     assert kept.shape == (LIMIT,)
+
+
+@on_ranks(1, backend=None, **settings)
+def test_a_launch_that_does_not_compile_leaves_nothing_behind(rank, world):
+    def step():
+        broken = torch.acos(ones() > 0)  # torch_xla traces it, and cannot lower it.
+        torch_xla.sync()
+        return broken
+
+    gc.disable()
+    with contextlib.suppress(RuntimeError):
+        step()
+        pytest.fail("The step compiled.")
+    doubled = ones() * 2
+    torch_xla.sync()
+    same(doubled, [2] * 4)

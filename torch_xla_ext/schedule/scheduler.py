@@ -244,10 +244,11 @@ class Scheduler:
             try:
                 sync(*args, **kwargs)
             except (RuntimeError, ValueError) as error:
-                explained = failures.explain(error)
+                # No variable holds what is raised. Through its traceback, that cycle would keep
+                # the launch's tensors alive, and they have no value for the next launch.
                 if token is not None:
-                    self.on_failed_launch(explained)
-                raise explained from None
+                    self.on_failed_launch(failures.explain(error))
+                raise failures.explain(error) from None
             finally:  # Only now: the live token keeps a collective whose result this rank drops.
                 self.forget_collectives()
         return token
