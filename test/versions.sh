@@ -82,6 +82,9 @@ check() (
       value_tests+=(--deselect test/device/test_spmd_checkpoints.py)
     fi
     python -m pytest -n 2 --dist loadfile "${value_tests[@]}"
+    # The notebook runs pip without an index, and this build of torch requires triton.
+    # shellcheck disable=SC2086
+    python -m pip install -q ${image[$name]}
     python -m pytest -m slow test/project/test_notebook.py
   fi
 )
