@@ -167,3 +167,9 @@ def test_accelerates_state_holds_the_seed_of_dtensors(rank, world):
     torch.manual_seed(rank)
     accelerator.load_state(shared_dir() / "state")
     assert [replicated(mesh), draw()] == later
+    path = shared_dir() / "state" / f"dtensor_seed_{rank}.json"
+    saved = json.loads(path.read_text())
+    assert saved["version"] == 1
+    path.write_text(json.dumps(saved | {"version": 2}))
+    with pytest.raises(ValueError, match=r"Expected version 1 in .*dtensor_seed.*, got 2"):
+        accelerator.load_state(shared_dir() / "state")
