@@ -14,6 +14,11 @@ class CollectiveError(dist.DistError):
         self.culprits = sorted(set(culprits))
 
 
+def afresh(error: CollectiveError) -> CollectiveError:
+    """A copy to keep or to raise again. It has no traceback, which would keep tensors alive."""
+    return CollectiveError(str(error), error.culprits)
+
+
 def also_like(
     cause: BaseException | None, message: str, culprits: Iterable[int]
 ) -> CollectiveError:

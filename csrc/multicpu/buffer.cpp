@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <map>
 #include <new>
 
 #include "queue.h"
@@ -12,21 +11,19 @@ namespace multicpu {
 namespace {
 
 std::atomic<uint64_t> next_id{0};
+auto* allocations = new Ledger;
 
-MemoryUse AddToUse(int device, int64_t bytes) {
-  // Never freed: torch_xla drops buffers from static destructors.
-  static auto* mutex = new std::mutex;
-  static auto* uses = new std::map<int, MemoryUse>;
-  std::lock_guard lock(*mutex);
-  MemoryUse& use = (*uses)[device];
+}  // namespace
+
+MemoryUse Ledger::Add(int device, int64_t bytes) {
+  std::lock_guard lock(mutex_);
+  MemoryUse& use = uses_[device];
   use.bytes += bytes;
   use.peak_bytes = std::max(use.peak_bytes, use.bytes);
   return use;
 }
 
-}  // namespace
-
-MemoryUse MemoryUseOf(int device) { return AddToUse(device, 0); }
+MemoryUse MemoryUseOf(int device) { return allocations->Add(device, 0); }
 
 std::shared_ptr<void> AllocateAligned(size_t bytes) {
   return {::operator new(std::max<size_t>(bytes, 1), std::align_val_t{kAlignment}),
@@ -47,13 +44,13 @@ Buffer::Buffer(Shape shape, int device, std::shared_ptr<const void> memory)
 }
 
 Buffer::~Buffer() {
-  if (allocated_) AddToUse(device, -static_cast<int64_t>(shape.bytes));
+  if (allocated_) allocations->Add(device, -static_cast<int64_t>(shape.bytes));
   Queue::Get().ReleaseBuffer(id, shape.bytes);
 }
 
 void Buffer::Allocate() {
   allocated_ = true;
-  AddToUse(device, shape.bytes);
+  allocations->Add(device, shape.bytes);
 }
 
 void Buffer::Donate() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -18,6 +19,17 @@ struct Shape {
 struct MemoryUse {
   int64_t bytes = 0;
   int64_t peak_bytes = 0;
+};
+
+// Counts bytes for each device, from any thread. Never free one: torch_xla drops buffers from
+// static destructors.
+class Ledger {
+ public:
+  MemoryUse Add(int device, int64_t bytes);
+
+ private:
+  std::mutex mutex_;
+  std::map<int, MemoryUse> uses_;
 };
 
 MemoryUse MemoryUseOf(int device);

@@ -64,12 +64,6 @@ def unwrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [part for name in names for part in unwrapped(getattr(tensor, name))]
 
 
-def current_value(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor beneath functionalization. A write gives the outer tensor a new one."""
-    torch._sync(tensor)
-    return torch._from_functional_tensor(tensor)
-
-
 def version(tensor: torch.Tensor) -> int:
     """A number that changes whenever the tensor is written in place."""
     return tensor._version
@@ -87,6 +81,7 @@ to_functional: Callable[[torch.Tensor], torch.Tensor] = torch._to_functional_ten
 
 
 def from_functional(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor beneath functionalization. A write gives the outer tensor a new one."""
     sync_view(tensor)
     return torch._from_functional_tensor(tensor) if is_functional(tensor) else tensor
 

@@ -14,6 +14,8 @@ from torch_xla._internal import pjrt
 from torch_xla._internal import tpu as tpu
 from torch_xla.experimental import plugins
 
+from torch_xla_ext._compat.tensors import has_own_dispatch
+
 _C = torch_xla._XLAC
 _Tensors = Sequence[torch.Tensor]
 
@@ -83,7 +85,7 @@ def functionalizes() -> bool:
 
 def has_value(tensor: torch.Tensor) -> bool:
     """Whether torch_xla itself holds the tensor, which a fake tensor or a wrapper only claims."""
-    if not holds(tensor) or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if not holds(tensor) or has_own_dispatch(tensor):
         return False
     return torch._is_functional_tensor(tensor) or not functionalizes()
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from torch_xla_ext._compat import _executor
-from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.errors import CollectiveError, afresh
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.schedule.failures import failures
@@ -136,7 +136,7 @@ class InFlight:
             self._remove(launch)
 
     def _abandon(self, launch: _Launch, error: CollectiveError) -> None:
-        self.loss = CollectiveError(str(error), error.culprits)  # Its traceback holds tensors.
+        self.loss = afresh(error)
         for each in list(self._launches):
             each.flight.start_reading()
         self._launches.clear()

@@ -8,6 +8,7 @@ import torch
 from torch_xla_ext._compat import _executor, xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.device.index import on_own_device
+from torch_xla_ext.device.operators.dtypes import exact_tensor
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patching.kernels import first_kernel, xla_kernel
 from torch_xla_ext.patching.registry import When, patch, rebind
@@ -58,10 +59,7 @@ def _read(tensor: torch.Tensor) -> torch.Tensor:
 
 def _as_tensor(value: Any) -> torch.Tensor:
     """The dispatcher hands a kernel in Python a number in place of a wrapped scalar."""
-    if isinstance(value, torch.Tensor):
-        return value
-    wide = {float: torch.float64, complex: torch.complex128}.get(type(value))
-    return torch.tensor(value, dtype=wide, device="cpu")
+    return value if isinstance(value, torch.Tensor) else exact_tensor(value)
 
 
 def _is_conversion(tensor: Any, options: dict[str, Any]) -> bool:

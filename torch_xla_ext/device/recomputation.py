@@ -42,7 +42,7 @@ def _behind_barrier(inputs: Any, gradients: list[torch.Tensor]) -> Iterator[None
             copies = [tensor.clone() for tensor in tensors]
             ordering.hold_until(copies, _on_xla(gradients))
             for tensor, copy in zip(tensors, copies, strict=True):
-                value, spare = autograd.current_value(tensor), tensor.new_empty(0)
+                value, spare = autograd.from_functional(tensor), tensor.new_empty(0)
                 xla.replace_value(spare, value)
                 xla.replace_value(value, copy)
                 exchanged.append((value, spare, xla.tensor_id(value)))

@@ -16,13 +16,13 @@ from torch.utils._pytree import tree_map_only
 from torch_xla_ext._compat import autograd
 from torch_xla_ext._compat.autograd import DispatchKey
 from torch_xla_ext.device import compiling, seeding
+from torch_xla_ext.device.operators.dtypes import HALVES
 from torch_xla_ext.device.operators.kernels import correct_each, functionalized
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patching.kernels import xla_kernel
 from torch_xla_ext.patching.registry import When, patch
 
 _Kernel = Callable[..., Any]
-_HALVES = (torch.float16, torch.bfloat16)
 _SEEDED = "Follows the device's seed"
 
 
@@ -95,7 +95,7 @@ def _uniform(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     _require_floats("uniform_", x)
     _require(low <= high, f"uniform_ expects from <= to, got {low} and {high}")
     drawn = _blank(x).uniform_(low, high)
-    if x.dtype not in _HALVES:
+    if x.dtype not in HALVES:
         return drawn
     # Compared before it is rounded, since the compiler may leave out a rounding.
     top = torch.tensor(high, dtype=x.dtype, device="cpu")

@@ -11,7 +11,7 @@ from torch_xla_ext._compat import _executor, xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.device import copies
-from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.errors import CollectiveError, afresh
 from torch_xla_ext.patches import local_rank
 from torch_xla_ext.patching.registry import When, install, patch, rebind
 from torch_xla_ext.schedule.failures import failures
@@ -62,7 +62,7 @@ def _read(tensors: Any, read: Callable[..., Any], *args: Any) -> Any:
         raise
     except RuntimeError as error:
         if loss := in_flight.loss:
-            raise CollectiveError(str(loss), loss.culprits) from error
+            raise afresh(loss) from error
         raise
     finally:
         _reading.is_checked = False

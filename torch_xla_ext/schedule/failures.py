@@ -15,7 +15,7 @@ import torch
 
 from torch_xla_ext._compat import _executor, xla
 from torch_xla_ext._compat.dynamo import opaque
-from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.errors import CollectiveError, afresh
 
 _OUT_OF_MEMORY = "RESOURCE_EXHAUSTED"
 # How long a device that seems stuck gets to end its program, as it may once a peer has died.
@@ -62,7 +62,7 @@ class Failures:
         """Why the last launch that was dropped did not run."""
         text = _executor.failure()
         if self._loss and text == str(self._loss):
-            return CollectiveError(text, self._loss.culprits)
+            return afresh(self._loss)
         return _as_error(text)
 
     def tell_peers(self) -> None:
@@ -135,7 +135,7 @@ class Failures:
         if not self.may_be_stuck or (tensors is not None and all(map(_is_computed, tensors))):
             return
         if self.is_stuck() and self._loss:
-            raise CollectiveError(str(self._loss), self._loss.culprits)
+            raise afresh(self._loss)
 
     def must_convert_on_host(self, tensor: torch.Tensor) -> bool:
         return self.is_stuck() and _is_computed(tensor)

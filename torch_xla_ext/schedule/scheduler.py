@@ -25,7 +25,7 @@ import torch
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import _executor, autograd, xla
 from torch_xla_ext._compat.dynamo import opaque
-from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.errors import CollectiveError, afresh
 from torch_xla_ext.hlo.lowering import Groups
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.completion import Completion
@@ -209,7 +209,7 @@ class Scheduler:
     def abandon_collectives(self, error: CollectiveError) -> None:
         """Their group has failed. A read that needs one raises, and any other read works."""
         if self.has_collectives():
-            self._failure = CollectiveError(str(error), error.culprits)  # Without its traceback.
+            self._failure = afresh(error)
         self.forget_collectives()
 
     def forget_collectives(self) -> None:
@@ -297,7 +297,7 @@ class Scheduler:
     def flush_for_read(self) -> None:
         """A read needs a traced collective."""
         if self._failure and not self.has_collectives():
-            raise CollectiveError(str(self._failure), self._failure.culprits)
+            raise afresh(self._failure)
         self.flush()
 
 

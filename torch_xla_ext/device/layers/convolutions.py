@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from torch_xla_ext.device.layers.precision import HALVES, wide
+from torch_xla_ext.device.layers.precision import wide
+from torch_xla_ext.device.operators.dtypes import HALVES
 from torch_xla_ext.device.operators.kernels import correct_each, decompose, lowered
 
 decompose("pixel_shuffle", "Its graph key omitted the factor, and only 4 dimensions came out right")

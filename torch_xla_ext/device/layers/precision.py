@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from torch_xla_ext.device.operators.dtypes import HALVES
 from torch_xla_ext.device.operators.kernels import correct_each, lowered
 
-HALVES = (torch.bfloat16, torch.float16)
 ROUNDED = "Computes in float32 for half precision, where each step was rounded"
 
 

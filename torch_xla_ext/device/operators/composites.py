@@ -3,9 +3,7 @@
 torch_xla gives some of them a kernel, which hides that definition from autograd.
 """
 
-import torch
-
-from torch_xla_ext.device.operators.kernels import correct_with_gradient
+from torch_xla_ext.device.operators.kernels import aten_overload, correct_with_gradient
 
 for _name in [
     "cross",
@@ -20,8 +18,6 @@ for _name in [
     "std.dim",
     "svd",
 ]:
-    _packet, _, _overload = _name.partition(".")
-    _operator = getattr(getattr(torch.ops.aten, _packet), _overload or "default")
     correct_with_gradient(_name, "It had no gradient under `torch.compile`", "self")(
-        _operator.decompose
+        aten_overload(_name).decompose
     )

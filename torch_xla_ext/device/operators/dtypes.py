@@ -7,6 +7,8 @@ import torch
 
 from torch_xla_ext._compat import xla
 
+HALVES = (torch.bfloat16, torch.float16)
+
 
 def common(*operands: Any) -> torch.dtype:
     """`torch.result_type` for any number of tensors and numbers."""
@@ -31,7 +33,7 @@ def floating(dtype: torch.dtype) -> torch.dtype:
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The CPU and CUDA compute in float32 for half precision, and round only the result."""
-    return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
+    return torch.float32 if dtype in HALVES else dtype
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -40,6 +42,12 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def device_of(*operands: Any) -> torch.device:
     return next(x.device for x in operands if getattr(x, "is_xla", False))
+
+
+def exact_tensor(number: Any) -> torch.Tensor:
+    """A CPU tensor that keeps all digits of a Python number."""
+    dtype = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    return torch.tensor(number, dtype=dtype, device="cpu")
 
 
 def as_tensor(operand: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -52,8 +60,7 @@ def as_tensor(operand: Any, dtype: torch.dtype, device: torch.device) -> torch.T
         operand = operand.item()
     if isinstance(operand, complex) or not 0 <= operand < 128:
         # As on the CPU, a number that the dtype cannot hold wraps around or becomes infinite.
-        exact = {float: torch.float64, complex: torch.complex128}.get(type(operand))
-        operand = torch.tensor(operand, dtype=exact, device="cpu").to(dtype).item()
+        operand = exact_tensor(operand).to(dtype).item()
     return torch.full((), operand, dtype=dtype, device=device)
 
 

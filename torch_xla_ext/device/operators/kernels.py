@@ -19,7 +19,7 @@ from torch_xla_ext.patching.registry import When, patch
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _overload(name: str) -> Any:
+def aten_overload(name: str) -> Any:
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
@@ -56,7 +56,7 @@ def correct_each(names: str, why: str) -> Callable[[F], F]:
 
     def declare(kernel: F) -> F:
         for name in names.split():
-            _declare(name, why, functools.partial(kernel, _overload(name)))
+            _declare(name, why, functools.partial(kernel, aten_overload(name)))
         return kernel
 
     return declare
@@ -136,7 +136,7 @@ def run_on_cpu(names: str, why: str) -> None:
     copies ourselves, `torch.compile` would take the result for a constant.
     """
     for name in names.split():
-        operator, twin = _overload(name), name.replace(".", "_")
+        operator, twin = aten_overload(name), name.replace(".", "_")
         _twins.define(twin + autograd.signature(operator))
         _twins.impl(twin, operator, "CPU")
         _declare(name, why, getattr(torch.ops.xlax_cpu, twin).default)
