@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT, python, run_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "upstream" / "README.md"]
+OTHER_PAGES = [ROOT / "CHANGELOG.md", *sorted(ROOT.glob("upstream/*/PR.md"))]
 SLOW = {"multicpu.md": pytest.mark.slow, "accelerate.md": pytest.mark.slow}
 BLOCKS = [
     pytest.param(page.name, code, id=f"{page.stem}-{number}", marks=SLOW.get(page.name, ()))
@@ -40,14 +41,25 @@ def test_code_block(page, code, tmp_path, capsys):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES + OTHER_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            prose = re.sub(r"^```.*?^```", "", target.read_text(), flags=re.M | re.S)
+            headings = re.findall(r"^#+ (.*)", prose.lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.quick
+def test_the_code_names_only_pages_that_exist():
+    files = [ROOT / "Makefile"]
+    for folder in ("benchmarks", "csrc", "examples", "test", "torch_xla_ext", "upstream"):
+        for kind in ("py", "sh", "ipynb", "cpp", "h"):
+            files += (ROOT / folder).rglob(f"*.{kind}")
+    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 @pytest.mark.slow
@@ -72,11 +84,12 @@ def test_the_first_script_learns_and_resumes_to_the_same_weights(tmp_path):
 
 @pytest.mark.quick
 def test_each_feature_that_works_names_its_tests():
-    rows = re.findall(r"^\|.*\| Works.*", (ROOT / "docs" / "compatibility.md").read_text(), re.M)
+    rows = re.findall(r"^\|.*\| Works.*", (ROOT / "docs" / "reference.md").read_text(), re.M)
     assert rows and [row for row in rows if "](../test/" not in row] == []
 
 
 @pytest.mark.quick
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:-1] if f"docs/{page.name}" not in readme] == []
+    names = {page.name for page in PAGES[1:-1]} - {"data-details.md"}  # A part of data.md.
+    assert [name for name in names if f"docs/{name}" not in readme] == []
