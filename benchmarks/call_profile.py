@@ -22,6 +22,7 @@ from torch_xla_ext.cli.bench import targets, workloads
 from torch_xla_ext.guard.links import Links
 from torch_xla_ext.multicpu.worker import Worker
 from torch_xla_ext.schedule import programs
+from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.transport.device import DeviceFlight
 
 ROUNDS = 30
@@ -77,7 +78,7 @@ def object_floor(run, item):
     def gather():
         frame, data = np.empty(width, np.uint8), pickle.dumps(item, 5)
         frame.data[: len(data)] = data
-        flight = DeviceFlight(launch(torch.from_numpy(frame)), load)
+        flight = DeviceFlight(current_rank().completion, launch(torch.from_numpy(frame)), load)
         flight.wait(60)
         flight.finish()
 

@@ -6,7 +6,9 @@ os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 
 import torch_xla_ext.accelerate
 import torch_xla_ext.lightning  # noqa: F401
-from torch_xla_ext.patching.registry import PATCHES, SUPPORTED, When, declare
+from torch_xla_ext.device import when as device_moments
+from torch_xla_ext.integrations.autoload import declare_for_groups
+from torch_xla_ext.patching.registry import PATCHES, SUPPORTED, Moment
 
 INTRODUCTION = """\
 # What xlax changes in other packages
@@ -29,17 +31,17 @@ TWINS = ("lightning_fabric", "pytorch_lightning")
 
 
 def main():
-    for when in When:
-        declare(when)
+    declare_for_groups()
+    moments = [*vars(device_moments).values(), *dict.fromkeys(patch.when for patch in PATCHES)]
     print(INTRODUCTION.format(versions=", ".join(map(" ".join, SUPPORTED.items()))))
-    for when in When:
+    for when in dict.fromkeys(each for each in moments if isinstance(each, Moment)):
         targets_by_reason = {}
         for patch in sorted(PATCHES, key=lambda patch: patch.target):
             if patch.when is when and not patch.target.startswith(TWINS):
                 targets_by_reason.setdefault(patch.why, []).append(patch.target.replace(":", "."))
         if not targets_by_reason:
             continue
-        print(f"\n## {when.value}\n\n| Target | What the patch does, and why |\n|---|---|")
+        print(f"\n## {when.description}\n\n| Target | What the patch does, and why |\n|---|---|")
         for why, targets in targets_by_reason.items():
             names = [f"`{target.removesuffix('.default')}`" for target in targets]
             print(f"| {'<br>'.join(names)} | {why}. |")

@@ -27,8 +27,8 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
+from torch_xla_ext._compat import torch_2_8
 from torch_xla_ext.device import launching
-from torch_xla_ext.utils import versions
 
 # With TEST_LAUNCHER=launch, xlax ranks start as under `torch_xla.launch`, with no RANK.
 LAUNCHER = os.environ.get("TEST_LAUNCHER", "torchrun")
@@ -353,4 +353,4 @@ def executions():
     return _samples("ExecuteTime")
 
 
-needs_dtensor = pytest.mark.skipif(versions.is_torch_2_8(), reason="DTensor needs torch 2.9")
+needs_dtensor = pytest.mark.skipif(not torch_2_8.HAS_DTENSOR, reason="DTensor needs torch 2.9")

@@ -5,24 +5,24 @@ may be what is importing torch, and the names that need torch_xla load on first 
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 # First: the entry point that this import runs must find no module of ours half loaded.
 import torch  # noqa: F401
 
 from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.integrations.autoload import autoload as _autoload
+from torch_xla_ext.integrations.autoload import register
 from torch_xla_ext.options import Options
-from torch_xla_ext.patches.registration import register as _register
 from torch_xla_ext.utils import versions
 
 if TYPE_CHECKING:
     from torch_xla_ext.data.loader import ShardedDeviceLoader
-    from torch_xla_ext.schedule.scheduler import fused
+    from torch_xla_ext.schedule.rank import fused
 
-__all__ = ["CollectiveError", "Options", "ShardedDeviceLoader", "fused"]
+__all__ = ["CollectiveError", "Options", "ShardedDeviceLoader", "fused", "register"]
 
-_LAZY = {"ShardedDeviceLoader": "data.loader", "fused": "schedule.scheduler"}
+_LAZY = {"ShardedDeviceLoader": "data.loader", "fused": "schedule.rank"}
 
 
 def __getattr__(name: str) -> Any:
@@ -32,8 +32,4 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
 
 
-# Pickles of `Options` and `CollectiveError` from earlier releases name these modules.
-for _old, _public in [("_errors", CollectiveError), ("_options", Options)]:
-    sys.modules[f"{__name__}.{_old}"] = sys.modules[_public.__module__]
-
-_register()
+_autoload()

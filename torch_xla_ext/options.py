@@ -1,6 +1,8 @@
-"""The settings of one process group."""
+"""The backend's name, and the settings of one process group."""
 
 import dataclasses
+
+NAME = "xlax"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

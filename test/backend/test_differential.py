@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch_xla
 
 from torch_xla_ext import fused
-from torch_xla_ext.utils import versions
+from torch_xla_ext._compat import torch_2_8
 
 from harness import run_ranks, same
 
@@ -49,7 +49,7 @@ def _call(name, x, ranks, root, op, group):
     elif name == "scatter":
         dist.scatter(x, parts if is_root else None, root, group)
     elif name == "reduce_scatter":
-        if x.is_cpu and versions.is_torch_2_8():  # Its Gloo sums here, whatever the operator.
+        if x.is_cpu and torch_2_8.INSTALLED:  # Its Gloo sums here, whatever the operator.
             dist.all_reduce(whole := torch.stack(parts), op, group)
             return whole[me]
         out = torch.zeros_like(x[None])

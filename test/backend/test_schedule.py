@@ -351,7 +351,7 @@ import torch, torch_xla
 from torch_xla_ext import hlo
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.completion import Read
-from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.schedule.rank import current_rank
 
 program = hlo.Convert(hlo.Array("f32", (800, 800)), "s32")
 y = x = torch.ones(800, 800).to("xla")
@@ -360,7 +360,7 @@ for _ in range(30):
     y = (y @ x) / 800
 torch_xla.sync()
 for _ in range(100):
-    scheduler.completion.submit(last := Read(programs.run(program, [y])[0]))
+    current_rank().completion.submit(last := Read(programs.run(program, [y])[0]))
 last.wait(60)
 print(int(last.value.sum()))
 """
@@ -575,7 +575,7 @@ def test_dynamo_does_not_trace_into_xlax(rank, world, recwarn):
         code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()
     ]
     # That file has the first line of every function that is patched in place.
-    assert {Path(name).name for name in compiled if "torch_xla_ext" in name} == {"registry.py"}
+    assert {Path(name).name for name in compiled if "torch_xla_ext" in name} == {"installers.py"}
     assert not [str(w.message) for w in recwarn if "Dynamo" in str(w.message)]
 
 

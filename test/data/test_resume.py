@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 from torch_xla_ext.data import autodetect
-from torch_xla_ext.patching.registry import replaced
+from torch_xla_ext.patching.installers import replaced
 
 from harness import on_ranks, on_shared_ranks, run_ranks, shared_dir
 from loader_helpers import Computed, Numbers, everyones, gathered, seed, sharded

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla_ext import fused
-from torch_xla_ext.patching.registry import replaced
+from torch_xla_ext.patching.installers import replaced
 
 from harness import compiles, needs_dtensor, on_shared_ranks
 

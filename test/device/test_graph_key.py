@@ -203,6 +203,8 @@ def test_operator_samples_with_one_key_have_one_program(rank, world, part, parts
                 "torch_xla_ext.accelerate",
                 "torch_xla_ext.lightning",
                 "torch_xla_ext.transport.device",
+                "torch_xla_ext.backend.arguments",
+                "torch_xla_ext.schedule.rank",
                 "torch_xla_ext; torch_xla_ext.ShardedDeviceLoader",
                 "torch; torch.xla.manual_seed(1)",
                 "torch; torch.distributed.init_process_group('xlax')",
@@ -217,8 +219,9 @@ def test_any_order_of_imports_corrects_the_key(imports):
         "import torch\n"
         "a, b = torch.tensor([6.0]).to('xla'), torch.tensor([2.0]).to('xla')\n"
         "print([((a - b) / x * 3).item() for x in (a, b)])\n"
-        "from torch_xla_ext.patching.registry import PATCHES, When\n"
-        "assert all(p.installed for p in PATCHES if p.when is When.IMPORT_TORCH_XLA)"
+        "from torch_xla_ext.patching.registry import PATCHES\n"
+        "from torch_xla_ext.device.when import IMPORT_TORCH_XLA\n"
+        "assert all(p.installed for p in PATCHES if p.when is IMPORT_TORCH_XLA)"
     )
     assert python("-c", program, env={"PJRT_DEVICE": "CPU"}).stdout == "[2.0, 6.0]\n"
 

@@ -15,8 +15,8 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 from torch_xla_ext import fused
-from torch_xla_ext.backend.in_flight import LIMIT
 from torch_xla_ext.multicpu.worker import Worker
+from torch_xla_ext.schedule.in_flight import LIMIT
 
 from fault_helpers import (
     LONG,

@@ -12,7 +12,7 @@ import torch_xla.core.xla_model as xm
 
 from torch_xla_ext import fused
 from torch_xla_ext.multicpu.worker import Worker
-from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext.schedule.rank import current_rank
 
 from fault_helpers import CAN_CANCEL, fails, hold_launch, ones, shorten, stop, wait_for
 from harness import on_ranks, same, shared_dir
@@ -76,7 +76,7 @@ def test_the_device_is_used_again_once_the_peer_has_done_its_part(rank, world):
         fails(x.cpu, [], "did not finish")
         fails((weights + 1).cpu, [], STUCK)
         (shared_dir() / "stuck").touch()
-        while failures.may_be_stuck:
+        while current_rank().failures.may_be_stuck:
             time.sleep(0.05)
         same(weights + x, [3] * 4)
 

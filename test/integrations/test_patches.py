@@ -25,7 +25,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_xla_ext import fused
 from torch_xla_ext.cli import catalog
-from torch_xla_ext.patching.registry import PATCHES, When
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.registry import PATCHES
 
 from harness import ROOT, on_ranks, python, shared_dir
 
@@ -274,15 +275,17 @@ PROBES = {
 @on_ranks(2, backend="gloo", env={"MULTICPU_STRICT": 0})
 def test_patches_change_nothing_for_cpu_tensors_and_gloo(rank, world):
     before = {pattern: probe(rank) for pattern, probe in PROBES.items()}
-    at_import = {When.IMPORT_TORCH, When.IMPORT_TORCH_XLA}
+    at_import = {when.IMPORT_TORCH, when.IMPORT_TORCH_XLA}
     assert {patch.when for patch in PATCHES if patch.installed} <= at_import
     group = dist.new_group(backend="xlax")
     with fused():
         dist.all_reduce(torch.ones(1).to("xla"), group=group)
     after = {pattern: probe(rank) for pattern, probe in PROBES.items()}
     for patch in PATCHES:
+        if not (patch.needed and patch.replacement) or patch.when is when.LOCAL_RANK:
+            continue
         assert patch.installed, patch.target
-        if patch.when is When.IMPORT_TORCH_XLA:  # It came before the probes. See test/device.
+        if patch.when is when.IMPORT_TORCH_XLA:  # It came before the probes. See test/device.
             continue
         patterns = [pattern for pattern in PROBES if re.search(pattern, patch.target)]
         assert patterns, f"{patch.target} has no probe"
@@ -293,9 +296,11 @@ def test_accelerate_is_not_patched_where_it_does_not_run_on_xla():
     program = (
         "import torch_xla_ext.accelerate, accelerate\n"
         "from torch_xla_ext.patching.registry import PATCHES\n"
-        "print(accelerate.Accelerator().device, {p.when.name for p in PATCHES if p.installed})"
+        "device = accelerate.Accelerator().device\n"
+        "print(device, {p.when.description for p in PATCHES if p.installed})"
     )
-    assert python("-c", program, env={"USE_TORCH_XLA": 0}).stdout == "cpu {'IMPORT_TORCH'}\n"
+    out = python("-c", program, env={"USE_TORCH_XLA": 0}).stdout
+    assert out == "cpu {'On `import torch`'}\n"
 
 
 def test_the_manual_lists_the_patches_as_they_are():

@@ -18,11 +18,10 @@ def test_rank_lists_stay_short(ranks, text):
     assert name_ranks(ranks) == text
 
 
-def test_pickles_of_the_first_release_load():
-    """They name private modules that have since moved."""
-    error = b"ctorch_xla_ext._errors\nCollectiveError\n(Vlost\ntR(dVculprits\n(lI3\nasb."
+def test_pickles_of_commit_429a07a_load():
+    error = b"ctorch_xla_ext.errors\nCollectiveError\n(Vlost\ntR(dVculprits\n(lI3\nasb."
     options = (
-        b"ccopy_reg\n_reconstructor\n(ctorch_xla_ext._options\nOptions\nc__builtin__\nobject\nNtR"
+        b"ccopy_reg\n_reconstructor\n(ctorch_xla_ext.options\nOptions\nc__builtin__\nobject\nNtR"
         b"(dVfuse\nI00\nsVchecks\nI01\nsVmax_object_bytes\nI7\nsVsubgroups_on_device\nI01\nsb."
     )
     assert pickle.loads(options) == Options(fuse=False, max_object_bytes=7)

@@ -1,8 +1,7 @@
 """The private names of torch's tensors, dispatcher and autograd engine."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,15 +26,6 @@ push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 DDP_IGNORED_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
-
-
-def register_kernels(namespace: str, kernels: Iterable[tuple[Any, Any, str]]) -> Any:
-    """As `torch.library.Library.impl` does, but quickly. The result's `reset()` removes them."""
-    library: Any = torch._C._dispatch_library("IMPL", namespace, "")
-    with warnings.catch_warnings(action="ignore"):  # "Overriding a previously registered kernel"
-        for operator, kernel, key in kernels:
-            library.impl(operator.name(), getattr(DispatchKey, key), kernel, with_keyset=True)
-    return library
 
 
 def is_real(tensor: torch.Tensor) -> bool:

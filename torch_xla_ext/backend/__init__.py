@@ -1,3 +1,4 @@
 """The adapter between torch.distributed and the layers below."""
 
-NAME = "xlax"
+# First: its import loads our corrections, which must find no module of this package half loaded.
+import torch_xla  # noqa: F401

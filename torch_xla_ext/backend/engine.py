@@ -1,11 +1,13 @@
-"""The one path of every call: prepare, agree, route, start, wait."""
+"""The one path of every call: decide, prepare, agree, start, wait."""
 
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import os
 import threading
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,7 +16,7 @@ import torch_xla.runtime as xr
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.arguments import ArgumentError, Members
 from torch_xla_ext.backend.callers import Calling
-from torch_xla_ext.backend.in_flight import in_flight
+from torch_xla_ext.backend.decision import Decision, Op, State, decide
 from torch_xla_ext.backend.ops import Row
 from torch_xla_ext.backend.work import Work, wait_and_finish
 from torch_xla_ext.bootstrap import addresses, handshake
@@ -24,10 +26,10 @@ from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.hlo.lowering import ALL_TO_ALL
 from torch_xla_ext.options import Options
-from torch_xla_ext.schedule.failures import failures
-from torch_xla_ext.schedule.scheduler import Flush, scheduler
+from torch_xla_ext.schedule.rank import Rank
+from torch_xla_ext.schedule.scheduler import Flush, Scheduler, Tracing
 from torch_xla_ext.transport import gloo, routing
-from torch_xla_ext.transport.device import Device, DeviceFlight, only_all_reduces
+from torch_xla_ext.transport.device import Device, DeviceFlight
 from torch_xla_ext.transport.host import Host
 from torch_xla_ext.transport.messages import Messages
 from torch_xla_ext.transport.routing import Route, Router
@@ -46,37 +48,14 @@ log = logging.getLogger("torch_xla_ext")
 
 # How long a rank with wrong arguments waits to tell the others, before it raises and maybe exits.
 _REFUSAL_SECONDS = 1.0
-
-
-class Op(NamedTuple):
-    """A call whose arguments are known to be right.
-
-    If `call` has its number already, this is a later step of that call, such as an object's second
-    frame. The ranks do not agree again on such a transfer.
-    """
-
-    call: Call
-    transfer: Transfer | None = None  # Without one the ranks only meet, as in a barrier.
-    flush: Flush = Flush.NOTHING
-    route: Route | None = None  # A host route that it must take. Else the group's route applies.
-    result: Any = None
-    async_op: bool = False
-    functional: bool = False  # Whether it comes from torch's functional collectives.
-    is_recorded: bool = False  # Whether a `torch.compile` graph will replay it.
-    timeout: float | None = None
-    refusal: str | None = None  # Why this rank wants the meeting to fail on all ranks.
-    # The slot size that this rank would like. If any rank's exceeds the transfer's, nothing is
-    # sent, and the result is the `Terms`, with the range of the claims.
-    claim: int = 0
-    on_xla: bool = False  # Whether it has a transfer of XLA tensors.
-    is_message: bool = False
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class _Turn:
     """Keeps other threads' collectives out of a group."""
 
-    def __init__(self, guard: Guard, lock: Any) -> None:
-        self._guard, self._lock = guard, lock
+    def __init__(self, rank: Rank, guard: Guard, lock: Any) -> None:
+        self._rank, self._guard, self._lock = rank, guard, lock
 
     def __enter__(self) -> None:
         if self._lock:
@@ -86,9 +65,9 @@ class _Turn:
         if self._lock:
             self._lock.release()
         if isinstance(error, CollectiveError) and self._guard.failed:
-            scheduler.abandon_collectives(error)
-            failures.raise_unreported()  # This rank's own failure is the cause.
-            in_flight.doubt(error)
+            self._rank.scheduler.abandon_collectives(error)
+            self._rank.failures.raise_unreported()  # This rank's own failure is the cause.
+            self._rank.in_flight.doubt(error)
 
 
 class Engine:
@@ -96,6 +75,7 @@ class Engine:
 
     def __init__(
         self,
+        owner: Rank,
         store: dist.Store,
         label: str,
         members: Members,
@@ -105,23 +85,26 @@ class Engine:
     ) -> None:
         """`store` is fresh from `handshake.meet`. `world` is the default group's router."""
         rank, ranks, size = members.rank, members.ranks, members.size
-        self.members, self.options = members, options
+        self.rank, self.members, self.options = owner, members, options
+        scheduler = owner.scheduler
         scheduler.has_unchecked |= not options.checks
         address = handshake.choose_address(store, rank, size)
         # A peer may be reading a traced result, which waits for this rank to launch its graph.
         self.guard = Guard(store, label, rank, ranks, address, timeout, scheduler.flush_for_peer)
+        self.finish = functools.partial(wait_and_finish, owner.failures, self.guard)
         self.router = Router(world, options.subgroups_on_device)
         listener = addresses.listen(address)
-        mine = routing.own_replica(), listener.getsockname()[1]
+        mine = routing.own_replica(owner), listener.getsockname()[1]
         replicas, ports = zip(*handshake.exchange(store, "replica", rank, size, mine), strict=True)
-        self.router.learn(replicas)
+        self._learn(replicas)
         peers = self.guard.peers
         endpoints = [(host, port) for (host, _), port in zip(peers.beacons, ports, strict=True)]
         self.host = Host(rank, size, Messages(rank, ranks, listener, endpoints, peers.token))
         self.address = address
         self._executor = SerialExecutor("xlax-async")
         self._unfinished: concurrent.futures.Future[Any] | None = None
-        self._turn, self._no_turn = _Turn(self.guard, threading.RLock()), _Turn(self.guard, None)
+        self._turn = _Turn(owner, self.guard, threading.RLock())
+        self._no_turn = _Turn(owner, self.guard, None)
         self._pid = os.getpid()
         # What torch takes for the group's backend. None of our calls uses it.
         self.spare_gloo = gloo.connect(
@@ -130,13 +113,19 @@ class Engine:
         # Rank 0 may host the store, so it must not leave before all are through with it.
         self.guard.agree(Call("init_process_group", call_site(), repr(options)))
 
+    def _learn(self, replicas: Sequence[Any]) -> None:
+        self.router.learn(replicas)
+        if (route := self.router.route) and route.on_device:
+            self._device = Device(self.rank, route)
+            self.rank.completion.start()  # Now, since Python 3.12 starts no thread at exit.
+
     def close(self, *, finish: bool = True) -> None:
         if finish and self._unfinished:
             arrives(self._unfinished, self.guard.timeout)
         if finish:  # A peer would blame this rank for leaving before its device has done its part.
             try:
-                with failures.leaving_unreported():
-                    in_flight.wait()
+                with self.rank.failures.leaving_unreported():
+                    self.rank.in_flight.wait()
             except RuntimeError as error:
                 log.error("xlax: %s", error)
         self.guard.close()
@@ -166,79 +155,67 @@ class Engine:
         )
 
     def submit(self, op: Op) -> Work:
-        if op.functional and scheduler.recording:
-            op, scheduler.has_recorded = op._replace(is_recorded=True), True
-        if op.on_xla and not xla.may_execute() and self.options.fuse and self._on_device(op):
-            with scheduler.allowing_cuts():
-                return self.submit(op)
+        state = self._state(op)
+        offer = decide(op, state)
+        with self._cutting(op, offer):
+            self._prepare(op, offer)
+            with self.turn(op.is_message):
+                call = self._begin(op, offer)
+                if op.async_op and self._goes_to_background(op):
+                    return self._in_background(op, call, state, offer)
+                self._await_background(op, call)
+                terms = self._agree(op, call, offer)
+                flight = self._follow(op, call, self._start(op, call, state, terms))
+        return Work(terms if _is_outgrown(op, terms) else op.result, call, flight, self.finish)
+
+    def _state(self, op: Op) -> State:
+        group = self.members.size, self.options, self.router.route
+        if not op.on_xla:
+            return State(*group)
+        scheduler = self.rank.scheduler
+        return State(
+            *group, scheduler.tracing(), scheduler.recording, xla.is_eager(), xla.functionalizes()
+        )
+
+    def _cutting(self, op: Op, offer: Decision) -> contextlib.AbstractContextManager[None]:
+        if op.on_xla and not xla.may_execute() and self.options.fuse and offer.on_device:
+            return self.rank.scheduler.allowing_cuts()
+        return _AS_IT_IS
+
+    def _prepare(self, op: Op, offer: Decision) -> None:
+        """Launch what the op needs launched. A failure here reaches the other ranks too."""
+        failures, scheduler, transfer = self.rank.failures, self.rank.scheduler, op.transfer
+        scheduler.has_recorded |= offer.replayed
         try:
-            fuse = self._prepare(op)
+            failures.raise_unreported()
+            if failures.may_be_stuck and (
+                op.flush is Flush.GRAPH_AND_WAIT or (transfer and offer.on_device)
+            ):
+                failures.require_free_device()
+            if transfer and op.on_xla and offer.flush is Flush.GRAPH and not offer.on_device:
+                _refuse_sharded(scheduler, transfer)
+            groups = offer.route.groups if offer.route else ()
+            scheduler.prepare(offer.flush, transfer.sources if transfer else (), groups)
         except Exception as error:
             self.refuse(op.call.name, error, collective=not op.is_message)
-        with self.turn(op.is_message):
-            call = op.call
-            if not call.number:
-                call = self.guard.begin(call, collective=not self._is_unchecked(op, fuse))
-            if op.flush is Flush.GRAPH_AND_WAIT:
-                if not op.timeout:  # A stuck call is then named, and not this one.
-                    in_flight.wait()
-                idle = FutureFlight(in_background(xla.wait_for_device))
-                wait_and_finish(self.guard, call, idle, deadline=op.timeout)
-                in_flight.wait()
-            if op.async_op and self._goes_to_background(op):
-                return self._in_background(op, call)
-            if not op.is_message and (backlog := self._executor.backlog()):
-                wait_and_finish(self.guard, call, FutureFlight(backlog))
-            terms = self._agree(op, call, fuse)
-            if op.claim and op.transfer and terms.width > op.transfer.send[0]:
-                self._log(op, call, fused=False)
-                return Work(terms, call, OVER, wait_and_finish)
-            flight = self._start(op, call, fuse, terms)
-            flight = self._follow(op, call, flight)
-        return Work(op.result, call, flight, functools.partial(wait_and_finish, self.guard))
 
-    def _prepare(self, op: Op) -> bool:
-        """Launch what the op needs launched. Or else return true: this rank could fuse it."""
-        sources = op.transfer.sources if op.transfer else ()
-        failures.raise_unreported()
-        if failures.may_be_stuck and (
-            op.flush is Flush.GRAPH_AND_WAIT or (op.transfer and self._on_device(op))
-        ):
-            failures.require_free_device()
-        if op.transfer and op.on_xla:
-            if self.members.size == 1 and not op.is_message:
-                return False
-            if not self._on_device(op):
-                _refuse_sharded(op.transfer)
-            # Eager mode would launch each output by itself.
-            elif not xla.is_eager() and self._may_fuse(op, op.transfer):
-                return True
-        scheduler.prepare(op.flush, sources)
-        return False
+    def _begin(self, op: Op, offer: Decision) -> Call:
+        """Give the call its number. A barrier then waits until the device is idle."""
+        if not (call := op.call).number:
+            # The ranks never compare a recorded call: one may record a graph that another replays.
+            is_recorded = offer.replayed and offer.fused and not self._needs_terms(op)
+            call = self.guard.begin(call, collective=not (op.is_message or is_recorded))
+        if op.flush is Flush.GRAPH_AND_WAIT:
+            if not op.timeout:  # A stuck call is then named, and not this one.
+                self.rank.in_flight.wait()
+            idle = FutureFlight(in_background(xla.wait_for_device))
+            self.finish(call, idle, deadline=op.timeout)
+            self.rank.in_flight.wait()
+        return call
 
-    def _on_device(self, op: Op) -> bool:
-        """Whether it takes the device route, or may once all ranks have started their runtimes."""
-        route = op.route or self.router.route
-        return route is None or route.on_device
-
-    def _may_fuse(self, op: Op, transfer: Transfer) -> bool:
-        if op.is_recorded:
-            return True
-        if not (self.options.fuse and xla.functionalizes()):
-            return False
-        if scheduler.traces_alike():
-            fuse = transfer.is_symmetric
-        else:
-            fuse = only_all_reduces(transfer) and scheduler.will_launch()
-        if fuse:
-            scheduler.flush_xm_collectives()
-            if not self.options.checks and (route := self.router.route):
-                scheduler.flush_other_groups(route.groups)
-        return fuse
-
-    def _is_unchecked(self, op: Op, fuse: bool) -> bool:
-        """Whether the ranks never compare it. One rank may record a graph that another replays."""
-        return op.is_message or (op.is_recorded and fuse and not self._needs_terms(op))
+    def _await_background(self, op: Op, call: Call) -> None:
+        if not op.is_message and (backlog := self._executor.backlog()):
+            self.finish(call, FutureFlight(backlog))
 
     def _needs_terms(self, op: Op) -> bool:
         """Whether this rank cannot start the op without hearing from the others."""
@@ -246,13 +223,13 @@ class Engine:
             return True
         return not (op.route or self.router.route or op.call.number)
 
-    def _agree(self, op: Op, call: Call, fuse: bool) -> Terms:
+    def _agree(self, op: Op, call: Call, offer: Decision) -> Terms:
         """Make sure that all ranks make this call, and settle its padding and its mode."""
         if (transfer := op.transfer) is None:
             return self.guard.agree(call, refusal=op.refusal, timeout=op.timeout)
         slots = (op.claim,) if op.claim else transfer.send + transfer.receive
         # One rank that must launch now, as in DDP's join(), makes all of them launch.
-        flags = (0 if fuse else ISOLATED) | (0 if xla.runtime_started() else NO_RUNTIME)
+        flags = (0 if offer.fused else ISOLATED) | (0 if xla.runtime_started() else NO_RUNTIME)
         narrowest, width = min(slots), max(slots)
         checked = self.options.checks and call.number and not op.call.number
         if not (checked or self._needs_terms(op)):
@@ -260,59 +237,56 @@ class Engine:
         splits = (transfer.send, transfer.receive) if transfer.lowering is ALL_TO_ALL else None
         form = transfer.form
         while True:
-            pending = scheduler.pending_hash() if fuse and self.options.checks else 0
+            compares = offer.fused and self.options.checks
+            pending = self.rank.scheduler.pending_hash() if compares else 0
             terms = self.guard.agree(call, Terms(narrowest, width, flags, form, pending), splits)
             # A rank that had to wait may have launched since it said what is pending.
             if terms.pending in (0, DIFFERENT) or not terms.flags & LATE:
                 break
         if not (op.route or self.router.route or terms.flags & NO_RUNTIME):
             # The runtimes have started since the group was made.
-            self.router.learn(self.guard.share(call, routing.own_replica()))
+            self._learn(self.guard.share(call, routing.own_replica(self.rank)))
         return terms
 
-    def _start(self, op: Op, call: Call, fuse: bool, terms: Terms) -> Flight:
+    def _start(self, op: Op, call: Call, state: State, terms: Terms) -> Flight:
         if (transfer := op.transfer) is None:
             return OVER
-        route = op.route or self.router.route or routing.NO_RUNTIME
-        even, alike = terms.narrowest == terms.width, terms.form != DIFFERENT
-        fused = fuse and route.on_device and not terms.flags & ISOLATED
-        fused = fused and ((even and alike) or op.is_recorded)
-        self._log(op, call, fused)
-        if op.is_recorded and not fused and self.members.size > 1:
+        route, _, flush, fused, replayed = decide(
+            op, state, terms, state.route or self.router.route
+        )
+        assert route is not None
+        if log.isEnabledFor(logging.DEBUG) and not op.call.number:
+            how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
+            log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
+        if replayed and not fused and self.members.size > 1:
             raise CollectiveArgumentError(
                 f"{call} takes the {route}. torch.compile would record its first result as a "
                 "constant; call it outside the compiled function.",
                 [self.members.ranks[self.members.rank]],
             )
-        if not (terms.width or op.is_message):
+        if not (terms.width or op.is_message) or (op.claim and _is_outgrown(op, terms)):
             return OVER
-        plan = Plan(call, terms.width, even, alike if terms.form else None, fused)
+        alike = terms.form != DIFFERENT if terms.form else None
+        plan = Plan(call, terms.width, terms.narrowest == terms.width, alike, fused)
         peers = [transfer.root] if op.is_message and transfer.root is not None else None
+        scheduler = self.rank.scheduler
         with self.guard.watching(call, peers, local=True):
-            if fuse and not fused:
-                scheduler.flush(transfer.sources)
-            elif terms.pending == DIFFERENT and not op.is_recorded:
-                scheduler.flush_collectives()
+            if flush is not Flush.NOTHING:
+                scheduler.prepare(flush, transfer.sources)
             flight = self._transport(op, call, route).start(transfer, plan)
-            if op.on_xla and route.on_device:
-                if fused:
-                    if self.options.checks and not op.is_recorded:
-                        in_flight.add_traced(self.guard, call)
-                elif scheduler.traces_alike():
+            if fused:
+                if self.options.checks and not replayed:
+                    self.rank.in_flight.add_traced(self.guard, call)
+            elif op.on_xla and route.on_device:
+                if state.tracing is Tracing.ALIKE:
                     scheduler.flush()  # What only some ranks stored must not be in the next graph.
                 else:
                     scheduler.note_idle()
             return flight
 
-    def _log(self, op: Op, call: Call, fused: bool) -> None:
-        if log.isEnabledFor(logging.DEBUG) and not op.call.number:
-            route = op.route or self.router.route or routing.NO_RUNTIME
-            how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
-            log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
-
     def _transport(self, op: Op, call: Call, route: Route) -> Transport:
         if route.on_device:
-            return Device(route)
+            return self._device
         if op.is_message:
             return self.host
         if self.members.size == 1:
@@ -332,14 +306,14 @@ class Engine:
         if isinstance(flight, DeviceFlight):
             if op.on_xla:
                 if self.options.checks:
-                    in_flight.add(flight, self.guard, call)
+                    self.rank.in_flight.add(flight.read, self.guard, call)
                 return flight if op.async_op else OVER
-            in_flight.wait()  # They run first, so one that is stuck is the one to name.
+            self.rank.in_flight.wait()  # They run first, so one that is stuck is the one to name.
             if op.async_op:
                 flight.start_reading()
                 return flight
         # The host route fills its targets on this thread.
-        wait_and_finish(self.guard, call, flight)
+        self.finish(call, flight)
         return OVER
 
     def _goes_to_background(self, op: Op) -> bool:
@@ -347,15 +321,15 @@ class Engine:
             return False
         return self.members.size > 1 and not self._executor.is_current_thread()
 
-    def _in_background(self, op: Op, call: Call) -> Work:
+    def _in_background(self, op: Op, call: Call, state: State, offer: Decision) -> Work:
         """Agree, start and wait on the group's own thread, which also keeps the deadline."""
 
         def run() -> None:
-            terms = self._agree(op, call, fuse=False)
-            wait_and_finish(self.guard, call, self._start(op, call, False, terms))
+            self.finish(call, self._start(op, call, state, self._agree(op, call, offer)))
 
         def finish(call: Call, flight: Flight, patience: float | None) -> None:
-            if patience or scheduler.has_collectives():  # Only this thread can launch those.
+            # Only this thread can launch those.
+            if patience or self.rank.scheduler.has_collectives():
                 self.guard.wait(call, flight.wait, patience=patience, notice_departures=False)
             flight.finish()
 
@@ -388,7 +362,12 @@ class Engine:
         raise CollectiveError(message, getattr(error, "culprits", None) or [me]) from error
 
 
-def _refuse_sharded(transfer: Transfer) -> None:
+def _is_outgrown(op: Op, terms: Terms) -> bool:
+    """Whether some rank has claimed a larger slot than the transfer's."""
+    return bool(op.claim and op.transfer and terms.width > op.transfer.send[0])
+
+
+def _refuse_sharded(scheduler: Scheduler, transfer: Transfer) -> None:
     if not xr.is_spmd():
         return
     given = *transfer.sources, *transfer.targets

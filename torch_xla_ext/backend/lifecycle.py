@@ -16,7 +16,6 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.backend import lone_launch, rendezvous
 from torch_xla_ext.backend.arguments import Members
 from torch_xla_ext.backend.engine import Engine
-from torch_xla_ext.backend.in_flight import in_flight
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.backend.stall_monitor import StallMonitor
 from torch_xla_ext.bootstrap import handshake
@@ -24,106 +23,102 @@ from torch_xla_ext.errors import CollectiveError, name_ranks
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.options import Options
 from torch_xla_ext.schedule import completion
-from torch_xla_ext.schedule.failures import failures
-from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.schedule.rank import Rank, current_rank
 
 # How long a running collective gets to finish when the process exits on an exception.
 _GRACE_SECONDS = 2.0
 
-_engines: list[Engine] = []  # The open ones.
-# That of the largest open group, and those of failed groups: the device may still be stalled.
-_monitors: list[StallMonitor] = []
-_lock = threading.RLock()  # For those two.
-# Why groups have failed since this process last had none open.
-_failures: list[Verdict] = []
 
+class _Engines:
+    """A rank's open engines, and the monitors of its device."""
 
-def _leave(engine: Engine, *, finish: bool = True) -> None:
-    """A rank that leaves because one group failed must not be blamed in its other groups."""
-    if not _failures:
-        _failures.extend(filter(None, (each.guard.verdict for each in _engines)))
-    if _failures and not engine.guard.failed:
-        engine.guard.peers.say_farewell(_failures[0])
-    try:
-        if finish and not _failures:  # A peer may be reading the result of a traced collective.
-            scheduler.flush_for_peer()
-    finally:
-        engine.close(finish=finish)
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self.open: list[Engine] = []
+        # That of the largest open group, and those of failed groups: the device may be stalled.
+        self._monitors: list[StallMonitor] = []
+        self._lock = threading.RLock()
+        self._verdict: Verdict | None = None  # Why a group failed, since the rank last had none.
+        self._exit_hook_of: int | None = None  # A process id.
+        rank.at_end(self._end)
 
+    def add(self, engine: Engine) -> None:
+        if not self.open:
+            self._verdict = None
+        self.open.append(engine)
+        if engine.members.size > 1:
+            self.rank.guards.append(engine.guard)
 
-def _assign_monitor() -> None:
-    """Watch the device from the group that can ask the most ranks why it has stalled."""
-    with _lock:
-        groups = [engine for engine in _engines if engine.members.size > 1]
-        owner = max(groups, key=lambda engine: engine.members.size).guard if groups else None
-        for monitor in list(_monitors):
-            if monitor.guard is not owner and not monitor.guard.failed:
-                _monitors.remove(monitor)
-                monitor.stop()
-        if owner and all(monitor.guard is not owner for monitor in _monitors):
-            _monitors.append(StallMonitor(owner))
-            _monitors[-1].start()
-
-
-def _close(engine: Engine) -> None:
-    if engine in _engines:
-        _leave(engine)
-        _engines.remove(engine)
-        _assign_monitor()
-
-
-def _fail_refused(number: int, error: Exception) -> None:
-    """Otherwise this rank's next collective would meet the one that its peers are still in."""
-    in_flight.fail_refused(number, error)
-    if scheduler.may_hold_untracked(number):
-        for engine in list(_engines):
+    def close(self, engine: Engine) -> None:
+        if engine in self.open:
+            self._leave(engine)
+            self.open.remove(engine)
             if engine.members.size > 1:
-                engine.guard.break_off("a program that may hold collectives", error)
+                self.rank.guards.remove(engine.guard)
+            self.assign_monitor()
 
+    def _leave(self, engine: Engine, *, finish: bool = True) -> None:
+        """A rank that leaves because one group failed must not be blamed in its other groups."""
+        verdicts = filter(None, (each.guard.verdict for each in self.open))
+        self._verdict = self._verdict or next(verdicts, None)
+        if self._verdict and not engine.guard.failed:
+            engine.guard.peers.say_farewell(self._verdict)
+        try:
+            if finish and not self._verdict:  # A peer may be reading a traced collective's result.
+                self.rank.scheduler.flush_for_peer()
+        finally:
+            engine.close(finish=finish)
 
-failures.on_refusal = _fail_refused
+    def assign_monitor(self) -> None:
+        """Watch the device from the group that can ask the most ranks why it has stalled."""
+        with self._lock:
+            owner = max(self.rank.guards, key=lambda guard: len(guard.peers.ranks), default=None)
+            for monitor in list(self._monitors):
+                if monitor.guard is not owner and not monitor.guard.failed:
+                    self._monitors.remove(monitor)
+                    monitor.stop()
+            if owner and all(monitor.guard is not owner for monitor in self._monitors):
+                self._monitors.append(StallMonitor(self.rank, owner))
+                self._monitors[-1].start()
 
+    def _blame_self(self, error: BaseException) -> None:
+        """Say why this rank leaves. A CollectiveError has reached the other ranks already."""
+        if isinstance(error, CollectiveError) or any(each.guard.failed for each in self.open):
+            return
+        reason = "".join(traceback.format_exception_only(error)).strip()[:2000]
+        for engine in self.open:
+            me = engine.members.ranks[engine.members.rank]
+            engine.guard.pronounce(Verdict(f"rank {me} exited after it raised {reason}", [me]))
 
-def _blame_self(error: BaseException) -> None:
-    """Say why this rank leaves. A CollectiveError has reached the other ranks already."""
-    if isinstance(error, CollectiveError) or any(engine.guard.failed for engine in _engines):
-        return
-    reason = "".join(traceback.format_exception_only(error)).strip()[:2000]
-    for engine in _engines:
-        me = engine.members.ranks[engine.members.rank]
-        engine.guard.pronounce(Verdict(f"rank {me} exited after it raised {reason}", [me]))
+    def _end(self, error: BaseException | None) -> None:
+        failed = any(monitor.guard.failed for monitor in self._monitors)
+        if error:
+            self._blame_self(error)
+        for engine in self.open:
+            self._leave(engine, finish=not error)
+        self.open.clear()
+        self.rank.guards.clear()
+        if not (error or failed):
+            return self.rank.completion.drain(None)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        # torch_xla's exit hook waits for the device, which may be stuck.
+        with contextlib.ExitStack() as deadlines:
+            while self._monitors:
+                deadlines.enter_context(self._monitors.pop().exiting())
+            if failed:
+                completion.abort_collectives("the group has failed and the process is exiting")
+            self.rank.completion.drain(_GRACE_SECONDS)
 
+    def end_at_exit(self) -> None:
+        if self._exit_hook_of != os.getpid():
+            self._exit_hook_of = os.getpid()
+            atexit.register(self._at_exit, os.getpid())
 
-def end_rank(error: BaseException | None) -> None:
-    """Leave all groups, since the rank's program has ended, well or with this error."""
-    failed = any(monitor.guard.failed for monitor in _monitors)
-    if error:
-        _blame_self(error)
-    for engine in _engines:
-        _leave(engine, finish=not error)
-    _engines.clear()
-    if not (error or failed):
-        return scheduler.completion.drain(None)
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
-    # torch_xla's exit hook waits for the device, which may be stuck.
-    with contextlib.ExitStack() as deadlines:
-        while _monitors:
-            deadlines.enter_context(_monitors.pop().exiting())
-        if failed:
-            completion.abort_collectives("the group has failed and the process is exiting")
-        scheduler.completion.drain(_GRACE_SECONDS)
-
-
-def _at_exit(pid: int) -> None:
-    if os.getpid() == pid:
-        end_rank(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-
-
-@functools.cache
-def _register_exit(pid: int) -> None:
-    atexit.register(_at_exit, pid)
+    def _at_exit(self, pid: int) -> None:
+        if os.getpid() == pid:
+            self.rank.end(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
 
 def _meet(store: dist.Store, rank: int, ranks: Sequence[int], timeout: float) -> dist.Store:
@@ -141,8 +136,6 @@ def _meet(store: dist.Store, rank: int, ranks: Sequence[int], timeout: float) ->
 def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
     """`settings` is what torch passes to a backend that is registered with `extended_api`."""
     world = dist.group.WORLD.engine if isinstance(dist.group.WORLD, ProcessGroupXlax) else None
-    if not _engines:
-        _failures.clear()
     if options is None:
         options = world.options if world else Options()
     if not isinstance(options, Options):
@@ -156,9 +149,10 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
     store = settings.store
     is_world = not dist.is_initialized() or len(ranks) == dist.get_world_size()
 
-    scheduler.has_groups = True
-    if not _engines and xla.is_replica():
-        scheduler.before_xm_collective()  # Nothing has kept track of them so far.
+    engines = (owner := current_rank()).part(_Engines)
+    owner.scheduler.has_groups = True
+    if not engines.open and xla.is_replica():
+        owner.scheduler.before_xm_collective()  # Nothing has kept track of them so far.
     router = world.router if world else None
 
     def connect(stream: str) -> Engine:
@@ -172,14 +166,14 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
                 rendezvous.start_runtime()
             if len(ranks) > 1:
                 rendezvous.require_one_device_per_process()
-        engine = Engine(meeting, label, Members(rank, ranks), timeout, options, router)
-        _engines.append(engine)
+        engine = Engine(owner, meeting, label, Members(rank, ranks), timeout, options, router)
+        engines.add(engine)
         if stream == "main":
             lone_launch.probe(engine)
-        _assign_monitor()
+        engines.assign_monitor()
         return engine
 
-    group = ProcessGroupXlax(connect("main"), functools.partial(connect, "side"), _close)
+    group = ProcessGroupXlax(connect("main"), functools.partial(connect, "side"), engines.close)
     # After the runtime's start, so that it runs before the hooks that wait for the device.
-    _register_exit(os.getpid())
+    engines.end_at_exit()
     return group

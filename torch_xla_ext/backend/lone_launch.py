@@ -5,7 +5,6 @@ import torch
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.engine import Engine
-from torch_xla_ext.backend.work import wait_and_finish
 from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.hlo.lowering import ALL_REDUCE
 from torch_xla_ext.schedule import programs
@@ -30,7 +29,7 @@ def probe(engine: Engine) -> None:
     if size is None:  # No subgroup would tile the replicas.
         return
     call, rank = Call("init_process_group", call_site(), "probe"), engine.members.rank
-    if all(guard.share(call, routing.launches.alone is not None)):
+    if all(guard.share(call, engine.rank.launches_alone is not None)):
         return
     program = hlo.Collective(
         ALL_REDUCE, "s32", ((1,),), ((1,),), routing.tile(order[:size], order), "sum"
@@ -39,10 +38,10 @@ def probe(engine: Engine) -> None:
     def launch() -> DeviceFlight:
         with guard.watching(call, local=True):
             one = xla.upload(torch.ones(1, dtype=torch.int32, device="cpu"))
-            return DeviceFlight(programs.run_once(program, [one]))
+            return DeviceFlight(engine.rank.completion, programs.run_once(program, [one]))
 
     flight = launch() if rank < size else None
     guard.agree(call)
     finished = guard.share(call, flight is None or flight.wait(_PATIENCE_SECONDS))
-    wait_and_finish(guard, call, flight or launch())
-    routing.launches.alone = all(finished)
+    engine.finish(call, flight or launch())
+    engine.rank.launches_alone = all(finished)

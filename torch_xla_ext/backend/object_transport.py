@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from torch_xla_ext.backend import ops
-from torch_xla_ext.backend.engine import Engine, Op
+from torch_xla_ext.backend.decision import Op
+from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.work import Work
 from torch_xla_ext.errors import CollectiveError, also_like, name_ranks, ranks_by_text
 from torch_xla_ext.guard.agreement import Terms

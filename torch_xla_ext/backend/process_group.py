@@ -14,10 +14,12 @@ import torch.distributed as dist
 
 from torch_xla_ext._compat import autograd, c10d, xla
 from torch_xla_ext._compat.dynamo import opaque
-from torch_xla_ext.backend import NAME, ops
-from torch_xla_ext.backend.engine import Engine, Op
+from torch_xla_ext.backend import ops
+from torch_xla_ext.backend.decision import Op
+from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.work import Work
 from torch_xla_ext.guard.calls import Call, call_site
+from torch_xla_ext.options import NAME
 from torch_xla_ext.schedule.scheduler import Flush
 
 

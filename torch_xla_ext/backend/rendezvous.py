@@ -15,13 +15,15 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.bootstrap import addresses, chips, stores
 from torch_xla_ext.hlo.lowering import ALL_REDUCE
 from torch_xla_ext.schedule import programs
+from torch_xla_ext.schedule.rank import Rank, current_rank
 from torch_xla_ext.utils import settings
 
 _ADDRESS_BYTES = 256
 
-# A store outlives its group. Otherwise a fast rank could join the next group through a store that
-# rank 0 is about to close.
-_open_stores: dict[tuple[str | None, ...], dist.Store] = {}
+
+def _open_stores(_rank: Rank) -> dict[tuple[str | None, ...], dist.Store]:
+    """A store outlives its group, or a fast rank could join the next through a closing one."""
+    return {}
 
 
 def start_runtime() -> None:
@@ -93,11 +95,9 @@ def _from_environment(rank: int, size: int, timeout: datetime.timedelta) -> dist
     key = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if size == 1:
         return dist.HashStore()
-    if key not in _open_stores:
-        _open_stores[key] = stores.master_store(
-            rank, timeout, one_host=stores.launched_on_one_host(size)
-        )
-    return _open_stores[key]
+    if key not in (opened := current_rank().part(_open_stores)):
+        opened[key] = stores.master_store(rank, timeout, one_host=stores.launched_on_one_host(size))
+    return opened[key]
 
 
 def _has_own_rank() -> bool:
@@ -148,6 +148,6 @@ def rendezvous(
         )
     if found == 1:
         return dist.HashStore(), 0, 1
-    if () not in _open_stores:
-        _open_stores[()] = _store_through_device(rank, found, timeout)
-    return _open_stores[()], rank, found
+    if () not in (opened := current_rank().part(_open_stores)):
+        opened[()] = _store_through_device(rank, found, timeout)
+    return opened[()], rank, found

@@ -18,8 +18,7 @@ from torch_xla_ext.guard.calls import stack_of
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.schedule import completion
-from torch_xla_ext.schedule.failures import failures
-from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.schedule.rank import Rank
 from torch_xla_ext.utils.futures import arrives, in_background
 
 log = logging.getLogger("torch_xla_ext")
@@ -35,10 +34,10 @@ _CRASH_SECONDS = 20.0
 
 
 class StallMonitor(threading.Thread):
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, rank: Rank, guard: Guard) -> None:
         super().__init__(name="xlax-stall-monitor", daemon=True)
         peers = guard.peers
-        self.guard = guard
+        self._rank, self.guard = rank, guard
         self._watchdog = _native.Watchdog(
             peers.beacons, peers.ranks, peers.ranks[peers.rank], peers.token
         )
@@ -88,7 +87,7 @@ class StallMonitor(threading.Thread):
         text = f"{summary}{cause and ': '}{cause}\n{guard.peers.last_calls(statuses)}"
         log.error("xlax: %s", text)
         guard.pronounce(Verdict(text, culprits))
-        scheduler.completion.give_up(CollectiveError(f"xlax: {text}", culprits), until_idle=True)
+        self._rank.completion.give_up(CollectiveError(f"xlax: {text}", culprits), until_idle=True)
 
     def _show_waiting(self, waiting: bool) -> None:
         """To its peers, a rank that waits for its device may be a victim and not just late."""
@@ -105,7 +104,7 @@ class StallMonitor(threading.Thread):
         """Wait a moment. True once the monitor is stopped."""
         if _native.stack_is_wanted():  # Not always: a frame that is held keeps its tensors alive.
             _native.show_stack(stack_of(self.guard.thread).encode(errors="replace").decode())
-        failures.tell_peers()  # The rank's own thread may be waiting for them.
+        self._rank.failures.tell_peers()  # The rank's own thread may be waiting for them.
         return self._stopped.wait(_TICK_SECONDS)
 
     def _watch(self) -> None:

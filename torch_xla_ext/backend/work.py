@@ -14,11 +14,12 @@ from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.errors import WaitTimeoutError
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.guard import Guard
-from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext.schedule.failures import Failures
 from torch_xla_ext.transport.transfer import OVER, Flight
 
 
 def wait_and_finish(
+    failures: Failures,
     guard: Guard,
     call: Call,
     flight: Flight,

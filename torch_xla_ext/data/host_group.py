@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from torch_xla_ext._compat import c10d
-from torch_xla_ext.backend import NAME, rendezvous
+from torch_xla_ext.backend import lifecycle, rendezvous
 from torch_xla_ext.backend.object_transport import Move, ObjectTransport
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.errors import CollectiveError, CollectiveMismatchError, name_ranks, ranks_by_text
-from torch_xla_ext.patches import registration
+from torch_xla_ext.options import NAME
 from torch_xla_ext.transport.routing import Route
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def _group_beside(default: dist.ProcessGroup | None) -> dist.ProcessGroup:
         group_id="loader",
         timeout=timeout,
     )
-    return registration.create_group(settings, None)
+    return lifecycle.create_group(settings, None)
 
 
 def _require_xlax(group: Any) -> None:

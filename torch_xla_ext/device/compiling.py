@@ -1,25 +1,35 @@
 """How `torch.compile` records a graph, which it then replays for all later inputs."""
 
 import collections
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch_xla
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext.device import when
 from torch_xla_ext.device.seeding import state_kept
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank
 
 _Original = Callable[..., Any]
 _BRIDGE = "torch_xla._dynamo.dynamo_bridge"
-_DRAWS = "Makes the first call of a compiled function draw what a later call would"
-_recordings: list[object] = []
+_NOTES = "Notes that `torch.compile` will replay the collectives and draws that it is tracing"
 
 
-def is_recording() -> bool:
-    """Whether `torch.compile` is tracing a graph that it will replay as it is."""
-    return bool(_recordings)
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    scheduler = current_rank().scheduler
+    if not (before := scheduler.recording):
+        scheduler.flush_collectives()
+    scheduler.recording = True
+    try:
+        with state_kept():
+            yield
+    finally:
+        scheduler.recording = before
 
 
 def _with_own_buffers(arguments: Sequence[Any]) -> list[Any]:
@@ -42,26 +52,22 @@ def _with_own_buffers(arguments: Sequence[Any]) -> list[Any]:
 
 
 @patch(
-    f"{_BRIDGE}:extract_compiled_graph", When.IMPORT_TORCH_XLA, _DRAWS, "xla_model", on_import=True
+    f"{_BRIDGE}:extract_compiled_graph", when.IMPORT_TORCH_XLA, _NOTES, "xla_model", on_import=True
 )
 def _compile(original: _Original, *args: Any, **kwargs: Any) -> Any:
-    with state_kept():
+    with _recording():
         return original(*args, **kwargs)
 
 
 @patch(
     f"{_BRIDGE}:extract_graph_helper",
-    When.IMPORT_TORCH_XLA,
-    f"{_DRAWS}. Keeps inputs that share a buffer apart, where later calls got stale values",
+    when.IMPORT_TORCH_XLA,
+    f"{_NOTES}. Keeps inputs that share a buffer apart, where later calls got stale values",
     "xla_model",
     "xla_args",
     on_import=True,
 )
 def _record(original: _Original, xla_model: Any, *args: Any, **kwargs: Any) -> Any:
-    _recordings.append(xla_model)
-    try:
-        with state_kept():
-            xla_model.xla_args = _with_own_buffers(xla_model.xla_args)
-            return original(xla_model, *args, **kwargs)
-    finally:
-        _recordings.pop()
+    with _recording():
+        xla_model.xla_args = _with_own_buffers(xla_model.xla_args)
+        return original(xla_model, *args, **kwargs)

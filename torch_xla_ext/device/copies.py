@@ -5,34 +5,23 @@ from typing import Any
 
 import torch
 
-from torch_xla_ext._compat import _executor, xla
+from torch_xla_ext._compat import _executor, torch_2_8, xla
 from torch_xla_ext._compat.dynamo import opaque
+from torch_xla_ext.device import reads, when
 from torch_xla_ext.device.index import on_own_device
 from torch_xla_ext.device.operators.dtypes import exact_tensor
 from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.patching.installers import rebind
 from torch_xla_ext.patching.kernels import first_kernel, xla_kernel
-from torch_xla_ext.patching.registry import When, patch, rebind
-from torch_xla_ext.schedule.failures import failures
-from torch_xla_ext.utils import versions
+from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank
 
 _Original = Callable[..., Any]
 _Tensors = Sequence[torch.Tensor]
 _aten = torch.ops.aten
-_NOW = When.IMPORT_TORCH_XLA
-_CAN_CALL_PREVIOUS_COPY = not versions.is_torch_2_8()
+_NOW = when.IMPORT_TORCH_XLA
 _READS = "Keeps the imaginary part of complex128, and names the lost rank if the read fails"
 _COPIES = f"{_READS}. Between the host and the device, the source is broadcast to the target"
-
-
-class _Reads:
-    """Once there are collectives, `run` is replaced by a function that looks after them."""
-
-    @staticmethod
-    def run(tensors: _Tensors, read: Callable[..., Any], *args: Any) -> Any:
-        return read(*args)
-
-
-reads = _Reads()
 
 
 def _loses_a_part(tensor: torch.Tensor | None) -> bool:
@@ -46,13 +35,13 @@ def _download(tensor: torch.Tensor) -> torch.Tensor:
     if _loses_a_part(tensor):
         return torch.view_as_complex(_download(torch.view_as_real_copy(tensor)))
     try:
-        return reads.run([tensor], _read, tensor)
+        return reads.checked([tensor], _read, tensor)
     except RuntimeError as error:
-        raise failures.explain(error) from error.__cause__
+        raise current_rank().failures.explain(error) from error.__cause__
 
 
 def _read(tensor: torch.Tensor) -> torch.Tensor:
-    if _executor.has_dropped() and not failures.may_be_stuck:
+    if _executor.has_dropped() and not current_rank().failures.may_be_stuck:
         xla.sync_tensors([tensor], [], True, False)  # A copy then shows if its source is lost.
     return xla.read(tensor)
 
@@ -64,7 +53,7 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 def _is_conversion(tensor: Any, options: dict[str, Any]) -> bool:
     stays = "device" not in options or options["device"].type == "xla"
-    return stays and "dtype" in options and getattr(tensor, "is_xla", False)
+    return stays and getattr(tensor, "is_xla", False)
 
 
 @patch(
@@ -76,7 +65,8 @@ def _is_conversion(tensor: Any, options: dict[str, Any]) -> bool:
 )
 def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
     if (
-        failures.may_be_stuck
+        "dtype" in options
+        and (failures := current_rank().failures).may_be_stuck
         and _is_conversion(tensor, options)
         and failures.must_convert_on_host(tensor)
     ):
@@ -98,7 +88,7 @@ def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
 @patch("torch:ops.aten.copy_.default", _NOW, _COPIES, "self src", how=xla_kernel)
 @patch("torch:ops.aten.copy.default", _NOW, _COPIES, "self src", how=xla_kernel)
 def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
-    if getattr(source, "is_xla", False) and target.is_xla and _CAN_CALL_PREVIOUS_COPY:
+    if getattr(source, "is_xla", False) and target.is_xla and torch_2_8.CALLS_REPLACED_KERNELS:
         return previous(target, source, *args)
     _aten._copy_from.default(_as_tensor(source), target)
     return target
@@ -114,7 +104,7 @@ def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: An
     try:
         return previous(source, target, *args)
     except (RuntimeError, ValueError) as error:
-        raise failures.explain(error) from None
+        raise current_rank().failures.explain(error) from None
 
 
 # An operator with no XLA kernel copies its inputs with `_to_cpu`. `item()` and `bool()` do too.
@@ -128,10 +118,10 @@ def _download_all(original: _Original, tensors: Any) -> Any:
     # After a failed launch, only a read of one tensor can tell whether that one is lost.
     if not (_executor.has_dropped() or any(map(_loses_a_part, on_device))):
         try:
-            return reads.run(on_device, original, tensors)
+            return reads.checked(on_device, original, tensors)
         except (RuntimeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError | CollectiveError):
                 raise
             if not _executor.has_dropped():
-                raise failures.explain(error) from None
+                raise current_rank().failures.explain(error) from None
     return [_download(x.detach()) if x is not None and x.is_xla else x for x in tensors]

@@ -5,20 +5,24 @@ import, when torch_xla has all its names but has not yet chosen a default device
 """
 
 from torch_xla_ext.device import (  # noqa: F401
+    autocast,
+    clipping,
     compiling,
     copies,
     executor,
     graph_key,
     launching,
     layers,
+    local_rank,
     moving,
     operators,
-    other_backends,
+    reads,
     recomputation,
     sampling,
     saving,
     seeding,
-    spmd_checkpoints,
+    spmd,
     steps,
     topology,
+    xm,
 )

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_xla_ext.backend import NAME
-from torch_xla_ext.device import startup
+from torch_xla_ext._compat import torch_2_8
+from torch_xla_ext.device import startup, when
 from torch_xla_ext.device.random import follower
-from torch_xla_ext.patching.registry import When, patch, rebind
-from torch_xla_ext.utils import versions
+from torch_xla_ext.options import NAME
+from torch_xla_ext.patching.installers import rebind
+from torch_xla_ext.patching.registry import patch
 
 _Original = Callable[..., Any]
 # `xlax run` puts this folder on the PYTHONPATH of its ranks.
@@ -38,7 +39,7 @@ def _is_one_of_several_ranks() -> bool:
 
 @patch(
     "torch.distributed.device_mesh:DeviceMesh.__init__",
-    When.IMPORT_TORCH,
+    when.IMPORT_TORCH,
     'Gives an "xla" mesh its groups. torch takes it for an SPMD mesh, which needs none',
     "self device_type mesh",
     "_init_process_groups _coordinate_on_dim",
@@ -60,15 +61,14 @@ def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> 
             )
         startup.init()
         follower.catch_up()
-        override = kwargs.get("backend_override") or ((None, None),) * mesh.ndim
-        mesh._init_process_groups(*[] if versions.is_torch_2_8() else [override])
+        torch_2_8.make_mesh_groups(mesh, kwargs.get("backend_override"))
     found = (mesh.mesh == dist.get_rank()).nonzero()
     mesh._coordinate_on_dim = found[0].tolist() if len(found) else None
 
 
 @patch(
     "torch:_utils._get_available_device_type",
-    When.IMPORT_TORCH,
+    when.IMPORT_TORCH,
     'Under `xlax run`, tells a library that asks for the accelerator, as torchtitan does, "xla"',
     how=rebind,
 )

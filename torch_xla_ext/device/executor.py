@@ -5,8 +5,11 @@ import functools
 import _XLAC
 
 from torch_xla_ext._compat import _executor, xla
-from torch_xla_ext.patching.registry import SUPPORTED, When, patch, run_once
-from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext._compat.dynamo import opaque
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.installers import run_once
+from torch_xla_ext.patching.registry import SUPPORTED, patch
+from torch_xla_ext.schedule.rank import current_rank
 
 _MISFIT = (
     "torch_xla_ext cannot correct this build of torch_xla, which would give wrong values: {}. "
@@ -14,20 +17,25 @@ _MISFIT = (
 )
 
 
+@opaque
+def _raise_loss() -> None:
+    raise current_rank().failures.report()
+
+
 @patch(
     "torch_xla:_XLAC",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     "Redirects some of its calls into other libraries. A graph's key then covers which operand "
     "each operator uses, no launch donates a buffer that a tensor holds, no read runs a fused "
     "collective on its own, and a refused launch crashes nothing",
     how=run_once,
 )
-def _install() -> None:
+def _install(_target: str) -> None:
     try:
         _executor.install(_XLAC.__file__)
     except RuntimeError as error:
         raise ImportError(_MISFIT.format(error)) from error
-    _executor.on_lost_read(failures.raise_loss)
+    _executor.on_lost_read(_raise_loss)
 
 
 @functools.cache

@@ -12,8 +12,10 @@ import torch
 from torch.utils._pytree import tree_map
 
 from torch_xla_ext._compat import _executor
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.installers import rebind
 from torch_xla_ext.patching.kernels import around_xla_kernel
-from torch_xla_ext.patching.registry import When, patch, rebind
+from torch_xla_ext.patching.registry import patch
 
 _WHY = "Puts its arguments into the graph's key. Calls that differ in one would share a program"
 
@@ -40,10 +42,10 @@ for _name, _parameters in [
     ("celu_.default", "self alpha"),
 ]:
     _target = f"torch:ops.aten.{_name}"
-    patch(_target, When.IMPORT_TORCH_XLA, _WHY, _parameters, how=around_xla_kernel)(
+    patch(_target, when.IMPORT_TORCH_XLA, _WHY, _parameters, how=around_xla_kernel)(
         _hashing_arguments
     )
 
 for _name in ["custom_call", "tpu_custom_call", "quantize_tensor", "dequantize_tensor"]:
     _target = f"torch_xla:_XLAC._xla_{_name}"
-    patch(_target, When.IMPORT_TORCH_XLA, _WHY, how=rebind)(_hashing_arguments)
+    patch(_target, when.IMPORT_TORCH_XLA, _WHY, how=rebind)(_hashing_arguments)

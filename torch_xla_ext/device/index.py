@@ -2,24 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torch_xla_ext.utils import versions
+from torch_xla_ext._compat import torch_2_8
 
 Device = torch.device | str | int | None
-
-
-class _Naming:
-    """Whether the program calls its device `xla:LOCAL_RANK`, where that is not `xla:0`."""
-
-    is_used = False
-    on_first_use: Callable[[], None] | None = None
-
-
-naming = _Naming()
 
 
 def local_rank() -> int:
@@ -38,16 +27,12 @@ def check_device(device: Device) -> None:
             f"Expected this process's device, which is xla:{local_rank()} by its local rank, got "
             f'xla:{device}. A process drives one device, so plain "xla" names it too.'
         )
-    if device and not naming.is_used:
-        naming.is_used = True
-        if versions.is_torch_2_8():
-            warnings.warn(
-                f'Making a tensor with device="xla:{device}" needs torch and torch_xla 2.9, but '
-                'these are 2.8. Write "xla" there. `.to()` takes either name.',
-                stacklevel=1,
-            )
-        if naming.on_first_use:
-            naming.on_first_use()
+    if device and not torch_2_8.CALLS_REPLACED_KERNELS:
+        warnings.warn(
+            f'Making a tensor with device="xla:{device}" needs torch and torch_xla 2.9, but '
+            'these are 2.8. Write "xla" there. `.to()` takes either name.',
+            stacklevel=1,
+        )
 
 
 def own_index(index: int | None) -> int | None:

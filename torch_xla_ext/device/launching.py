@@ -21,10 +21,11 @@ import torch
 import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext.device import when
 from torch_xla_ext.device.topology import require_libtpu
 from torch_xla_ext.errors import CollectiveError
-from torch_xla_ext.patching.registry import When, patch
-from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank, give_each_device_a_rank
 
 # After a failure: how long the other ranks get to raise and save, and then to obey SIGTERM.
 _GRACE_SECONDS = 10.0
@@ -50,9 +51,10 @@ def run_process(index: int, count: int, function: Callable[[], Any]) -> dict[int
     """Start this process's devices and call the function for each, with one on this thread."""
     xla.start_replica(index, count)
     if xr.addressable_device_count() > 1:
+        give_each_device_a_rank()
         return xla.run_on_each_device(function)
     results = {xr.global_ordinal(): function()}
-    failures.raise_unreported(settle=True)
+    current_rank().failures.raise_unreported(settle=True)
     return results
 
 
@@ -69,25 +71,21 @@ def _serve(index: int, count: int, function: Callable[[], Any], pipe: Any) -> No
             pipe.send(xr.global_ordinal())
         return function()
 
-    def end_rank(error: BaseException | None) -> None:
-        if lifecycle := sys.modules.get("torch_xla_ext.backend.lifecycle"):
-            lifecycle.end_rank(error)
-
     try:
         results = run_process(index, count, announced)
-        end_rank(None)
-        failures.raise_unreported(settle=True)
+        current_rank().end(None)
+        current_rank().failures.raise_unreported(settle=True)
         pipe.send(_Outcome(results))
     except BaseException as error:
         outcome = _Outcome(None, _portable(error), traceback.format_exc())
         pipe.send(outcome)  # Before the peers hear of it, so that theirs come later.
-        end_rank(error if outcome.failed else None)
+        current_rank().end(error if outcome.failed else None)
     # A peer's device may still need this one's, and a forked process runs no exit hooks.
     parent: Any = multiprocessing.parent_process()
     multiprocessing.connection.wait([pipe, parent.sentinel])
 
 
-class _Rank:
+class _Process:
     """A process, as its parent sees it."""
 
     def __init__(self, context: Any, index: int, count: int, function: Callable[[], Any]) -> None:
@@ -119,7 +117,7 @@ class _Rank:
             self.pipe.send(None)
 
 
-def _watch(ranks: list[_Rank], deadline: float = math.inf) -> _Rank | None:
+def _watch(ranks: list[_Process], deadline: float = math.inf) -> _Process | None:
     """Wait until all have ended, or for a while after one has failed. Returns that one."""
     culprit = None
     while (running := [rank for rank in ranks if not rank.outcome]) and time.monotonic() < deadline:
@@ -137,11 +135,11 @@ def _watch(ranks: list[_Rank], deadline: float = math.inf) -> _Rank | None:
     return culprit
 
 
-def _is_victim(rank: _Rank) -> bool:
+def _is_victim(rank: _Process) -> bool:
     return rank.outcome is not None and isinstance(rank.outcome.error, CollectiveError)
 
 
-def _end(ranks: list[_Rank]) -> None:
+def _end(ranks: list[_Process]) -> None:
     """Processes that have done their work may take as long as they need to exit."""
     is_clean = all(rank.outcome and not rank.outcome.failed for rank in ranks)
     for rank in ranks:
@@ -162,7 +160,7 @@ def _end(ranks: list[_Rank]) -> None:
 
 @patch(
     "torch_xla._internal.pjrt:run_multiprocess",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     "One rank's exception is printed at once and ends the job. A rank runs on its main thread",
     "fn args start_method kwargs",
     "physical_chip_count _run_thread_per_device initialize_multiprocess",
@@ -174,10 +172,10 @@ def _run(
     if xla.runtime_started() or (plugin := xla.plugin()) is None:
         return original(fn, *args, start_method=start_method, **kwargs)
     context, count = torch.multiprocessing.get_context(start_method), plugin.physical_chip_count()
-    ranks: list[_Rank] = []
+    ranks: list[_Process] = []
     try:
         for index in range(count):
-            ranks.append(_Rank(context, index, count, functools.partial(fn, *args, **kwargs)))
+            ranks.append(_Process(context, index, count, functools.partial(fn, *args, **kwargs)))
         culprit = _watch(ranks)
     except KeyboardInterrupt:  # The ranks have had it too, and may be saving.
         _watch(ranks, time.monotonic() + _GRACE_SECONDS)

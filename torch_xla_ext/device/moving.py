@@ -18,7 +18,8 @@ from torch.nn import Module, Parameter
 
 from torch_xla_ext._compat import tensors, xla
 from torch_xla_ext._compat.dynamo import opaque
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.registry import patch
 
 # What a moved tensor was on a device, for as long as a graph or DistributedDataParallel holds that.
 # The key has the moved tensor's id, since torch cannot swap a tensor that has weak references.
@@ -91,7 +92,7 @@ def move(tensor: Tensor, data: Tensor, convert: Callable[[Tensor], Tensor] | Non
 
 @patch(
     "torch.nn.modules.module:Module._apply",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     "Keeps a module's Parameter objects when it moves to XLA or back, as on a GPU",
     "self fn recurse",
     "children _parameters _buffers",
@@ -134,7 +135,7 @@ def _add_setter(_target: str, replacement: Callable[..., None]) -> None:
 
 @patch(
     "torch.nn:Parameter.data",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     'Lets `parameter.data = parameter.data.to("xla")` move a parameter, and the reverse',
     how=_add_setter,
 )

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from torch_xla_ext._compat import _executor, xla
+from torch_xla_ext._compat import _executor, torch_2_8, xla
 from torch_xla_ext._compat.tensors import float32_precisions
-from torch_xla_ext.patching.registry import When, patch, rebind
-from torch_xla_ext.utils import versions
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.installers import rebind
+from torch_xla_ext.patching.registry import patch
 
 _Original = Callable[..., Any]
 _XLA_NAMES = ("default", "high", "highest")
@@ -66,7 +67,7 @@ precision = _Precision()
 
 @patch(
     "torch_xla:_XLAC._xla_set_mat_mul_precision",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     "Puts the precision into every graph's key, and lets it overrule torch's settings",
     how=rebind,
 )
@@ -87,15 +88,10 @@ def _rebind_setter(target: str, replacement: _Original) -> None:
         flag.setter = functools.partial(replacement, flag.setter)
 
 
-for _name in [
-    "_set_float32_matmul_precision",
-    "_set_cublas_allow_tf32",
-    "_set_cudnn_allow_tf32",
-    *(() if versions.is_torch_2_8() else ["_set_fp32_precision_setter"]),
-]:
+for _name in torch_2_8.PRECISION_SETTERS:
     patch(
         f"torch:_C.{_name}",
-        When.IMPORT_TORCH_XLA,
+        when.IMPORT_TORCH_XLA,
         "In an xlax job, also sets the precision of float32 matmuls and convolutions on XLA",
         how=_rebind_setter,
     )(_set_flag)

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torch_xla_ext.device import when
 from torch_xla_ext.device.index import Device
 from torch_xla_ext.device.startup import is_initialized, prepare
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.patching.registry import patch
 
 if TYPE_CHECKING:
     from torch_xla_ext.schedule.seeds import Seeds, State
@@ -24,9 +25,9 @@ _VERSION = 2
 
 
 def _seeds() -> "Seeds":
-    from torch_xla_ext.schedule.scheduler import scheduler
+    from torch_xla_ext.schedule.rank import current_rank
 
-    return scheduler.seeds
+    return current_rank().seeds
 
 
 def manual_seed(seed: int) -> None:
@@ -102,6 +103,9 @@ class _Follower:
         self._waiting = weakref.WeakKeyDictionary()
         self._forks: list[_Fork] = []
         os.register_at_fork(after_in_child=self._after_process_fork)
+
+    def turn_on(self) -> None:
+        self.is_on = True
 
     def _after_process_fork(self) -> None:
         """A DataLoader's worker must not touch the runtime that it has inherited."""
@@ -191,7 +195,7 @@ follower = _Follower()
 
 @patch(
     "torch.random:_seed_custom_device",
-    When.IMPORT_TORCH,
+    when.IMPORT_TORCH,
     "`torch.manual_seed` also seeds the XLA device, as it does a GPU",
     "seed",
 )
@@ -202,7 +206,7 @@ def _seed(original: Callable[[int], None], seed: int) -> None:
 
 @patch(
     "torch.random:fork_rng",
-    When.IMPORT_TORCH,
+    when.IMPORT_TORCH,
     "Also restores the XLA device's random state, where it would restore a GPU's",
     "devices enabled _caller _devices_kw device_type",
 )

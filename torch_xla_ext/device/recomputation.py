@@ -16,7 +16,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_xla_ext._compat import autograd, xla
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.registry import patch
 from torch_xla_ext.schedule import ordering
 
 
@@ -90,7 +91,7 @@ def _hides_the_device(args: Any, kwargs: Any) -> bool:
 
 @patch(
     "torch.utils.checkpoint:checkpoint",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     "Keeps XLA from merging the recomputation with the forward pass, which would save no memory",
     "function",
     "CheckpointFunction _checkpoint_without_reentrant_generator",

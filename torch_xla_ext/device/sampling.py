@@ -15,19 +15,20 @@ from torch.utils._pytree import tree_map_only
 
 from torch_xla_ext._compat import autograd
 from torch_xla_ext._compat.autograd import DispatchKey
-from torch_xla_ext.device import compiling, seeding
+from torch_xla_ext.device import when
 from torch_xla_ext.device.operators.dtypes import HALVES
 from torch_xla_ext.device.operators.kernels import correct_each, functionalized
 from torch_xla_ext.device.random import follower
-from torch_xla_ext.patching.kernels import xla_kernel
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.patching.kernels import for_key, xla_kernel
+from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank
 
 _Kernel = Callable[..., Any]
 _SEEDED = "Follows the device's seed"
 
 
 def _on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    if compiling.is_recording():
+    if current_rank().scheduler.recording:
         raise NotImplementedError(
             f"{operator} draws on the CPU, so this torch.compile graph would repeat one draw for "
             "ever. Call it outside the compiled function, or compile with dynamic=False."
@@ -43,7 +44,7 @@ def _on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _seeded_on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    generator = torch.Generator().manual_seed(seeding.seeds.draw())
+    generator = torch.Generator().manual_seed(current_rank().seeds.draw())
     return _on_cpu(operator, *args, **kwargs, generator=generator)
 
 
@@ -233,12 +234,13 @@ for _name in [
     "randint_like.low_dtype",
     "randint_like.Tensor",
 ]:
-    patch(f"torch:ops.aten.{_name}", When.IMPORT_TORCH_XLA, _SEEDED, how=xla_kernel)(_like)
+    patch(f"torch:ops.aten.{_name}", when.IMPORT_TORCH_XLA, _SEEDED, how=xla_kernel)(_like)
 
 
 _in_place = torch.library.Library("aten", "IMPL")  # A kernel lasts as long as its library.
 
 
+@for_key("AutogradXLA")
 def _above_functionalization(target: str, replacement: _Kernel) -> None:
     name = target.split(".")[-2]
     functional = getattr(torch.ops.aten, name.removesuffix("_")).default
@@ -253,7 +255,7 @@ def _fill(functional: _Kernel, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 for _name in ("exponential_", "cauchy_", "log_normal_", "geometric_"):
     patch(
         f"torch:ops.aten.{_name}.default",
-        When.IMPORT_TORCH_XLA,
+        when.IMPORT_TORCH_XLA,
         "Takes a `generator`",
         how=_above_functionalization,
     )(_fill)

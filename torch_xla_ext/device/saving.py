@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.registry import patch
 
 _WHY = "Once the XLA runtime has started, leaves the file as it was if a tensor cannot be read"
 
@@ -32,7 +33,7 @@ def _deferred(open_writer: Callable[[], Any]) -> Iterator[_OpenedOnUse]:
         yield _OpenedOnUse(lambda: stack.enter_context(open_writer()))
 
 
-@patch("torch.serialization:_open_zipfile_writer", When.IMPORT_TORCH_XLA, _WHY, "name_or_buffer")
+@patch("torch.serialization:_open_zipfile_writer", when.IMPORT_TORCH_XLA, _WHY, "name_or_buffer")
 def _open_writer(original: Callable[[Any], Any], name_or_buffer: Any) -> Any:
     if not (xla.runtime_started() and isinstance(name_or_buffer, str)):
         return original(name_or_buffer)
@@ -41,7 +42,7 @@ def _open_writer(original: Callable[[Any], Any], name_or_buffer: Any) -> Any:
 
 @patch(
     "torch.serialization:save",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     _WHY,
     "obj f pickle_module pickle_protocol _use_new_zipfile_serialization",
     "_open_zipfile_writer _legacy_save",

@@ -2,7 +2,8 @@
 
 import sys
 
-from torch_xla_ext.patching.registry import When, install
+from torch_xla_ext.device import when
+from torch_xla_ext.device.index import local_rank
 from torch_xla_ext.utils import versions
 
 
@@ -15,6 +16,12 @@ def is_initialized() -> bool:
     return xla.runtime_started()
 
 
+def accept_local_rank() -> None:
+    """Its kernels slow every factory, so local rank 0 does without them."""
+    if local_rank():
+        when.LOCAL_RANK.install()
+
+
 def prepare() -> None:
     """Make XLA tensors usable, on this process's own chip. It opens nothing."""
     versions.require_supported_torch()
@@ -24,8 +31,7 @@ def prepare() -> None:
 
     if not (is_initialized() or xr.is_spmd()):
         chips.assign()
-    install(When.IMPORT_TORCH_XLA)  # In case torch's autoload is switched off.
-    install(When.FIRST_USE)
+    accept_local_rank()
 
 
 def init() -> None:

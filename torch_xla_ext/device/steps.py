@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext._compat.dynamo import opaque
+from torch_xla_ext.device import when
 from torch_xla_ext.device.precision import precision
 from torch_xla_ext.device.random import follower
-from torch_xla_ext.patching.registry import When, patch, rebind
-from torch_xla_ext.schedule.failures import failures
-from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.patching.installers import rebind
+from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank
 
 _Original = Callable[..., Any]
-_NOW = When.IMPORT_TORCH_XLA
+_NOW = when.IMPORT_TORCH_XLA
 _REPORTS = "Raises the error of a launch that the device refused"
 
 
@@ -24,9 +25,10 @@ _REPORTS = "Raises the error of a launch that the device refused"
 @opaque
 def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
     follower.before_use()
-    scheduler.seeds.restore_base()
+    scheduler, seeds = (rank := current_rank()).scheduler, rank.seeds
+    seeds.restore_base()
     token = scheduler.launch(original, *args, **kwargs)
-    scheduler.seeds.note_new_base()
+    seeds.note_new_base()
     precision.end_step()
     scheduler.note_launch(token)
     scheduler.end_step()
@@ -40,10 +42,10 @@ def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
 )
 @opaque
 def _wait_for_device(original: _Original, devices: Any) -> None:
-    failures.require_free_device()
+    (rank := current_rank()).failures.require_free_device()
     original(devices)
-    failures.raise_unreported()
-    scheduler.on_idle()
+    rank.failures.raise_unreported()
+    rank.in_flight.merge_ended()
 
 
 @patch(
@@ -54,6 +56,7 @@ def _wait_for_device(original: _Original, devices: Any) -> None:
 )
 @opaque
 def _replay(original: _Original, *args: Any) -> Any:
+    scheduler, failures = (rank := current_rank()).scheduler, rank.failures
     scheduler.flush_collectives()
     failures.raise_unreported()
     failures.require_free_device()
@@ -73,10 +76,10 @@ def _upload(original: _Original, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(*args, **kwargs)
     except RuntimeError as error:
-        raise failures.explain(error) from None
+        raise current_rank().failures.explain(error) from None
 
 
 @patch("torch_xla:_XLAC._prepare_to_exit", _NOW, _REPORTS, how=rebind)
 def _exit(original: _Original) -> None:
     original()
-    failures.raise_unreported()
+    current_rank().failures.raise_unreported()

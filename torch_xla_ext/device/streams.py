@@ -22,14 +22,13 @@ def synchronize(device: Device = None) -> None:
     import torch_xla.core.xla_model as xm
 
     from torch_xla_ext._compat import xla
-    from torch_xla_ext.backend.in_flight import in_flight
-    from torch_xla_ext.schedule.scheduler import scheduler
+    from torch_xla_ext.schedule.rank import current_rank
 
     if xla.functionalizes():
-        scheduler.flush()
+        current_rank().scheduler.flush()
     else:  # A flush would launch nothing.
         torch_xla.sync()
-    in_flight.wait()
+    current_rank().in_flight.wait()
     xm.wait_device_ops()
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.bootstrap import chips
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.registry import patch
 
 _TPU = "torch_xla._internal.tpu"
 _ADDRESSES, _PORT, _TASK = "TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "CLOUD_TPU_TASK_ID"
@@ -29,7 +30,7 @@ def require_libtpu() -> None:
 
 @patch(
     f"{_TPU}:configure_topology",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     "Gives each process its own port and task id where GKE or Kaggle has preset one for the host. "
     "A second call changes nothing, where it failed on TPU7x",
     "local_rank local_world_size",
@@ -49,7 +50,7 @@ def _configure(
         original(local_rank, local_world_size, *args, **kwargs)
 
 
-@patch(f"{_TPU}:process_bounds_size", When.IMPORT_TORCH_XLA, "Takes the four bounds of TPU7x")
+@patch(f"{_TPU}:process_bounds_size", when.IMPORT_TORCH_XLA, "Takes the four bounds of TPU7x")
 def _count_processes(_original: Callable[[], int | None]) -> int | None:
     bounds = os.environ.get(_PROCESSES)
     return math.prod(map(int, bounds.split(","))) if bounds else None

@@ -8,11 +8,22 @@ from typing import Any
 
 import torch
 
+from torch_xla_ext._compat import torch_2_8
 from torch_xla_ext._compat.autograd import DispatchKey
 from torch_xla_ext._compat.dynamo import opaque
-from torch_xla_ext.utils import versions
 
+_Installer = Callable[[str, Callable[..., Any]], None]
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
+
+
+def for_key(dispatch_key: str) -> Callable[[_Installer], _Installer]:
+    """Say which of an operator's kernels an installer replaces."""
+
+    def mark(installer: _Installer) -> _Installer:
+        installer.dispatch_key = dispatch_key  # type: ignore[attr-defined]
+        return installer
+
+    return mark
 
 
 def _register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
@@ -33,38 +44,39 @@ def _ahead_of_xla(operator: Any, replacement: Callable[..., Any]) -> Callable[..
     return kernel
 
 
-def xla_kernel(
-    target: str, replacement: Callable[..., Any], register: Callable[..., None] = _register
-) -> None:
+@for_key("XLA")
+def xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """Make XLA tensors reach `replacement(previous kernel, ...)`."""
     operator = pkgutil.resolve_name(target)
     generic = functools.partial(operator._op_dk, DispatchKey.CompositeExplicitAutograd)
     # Without a kernel for XLA, the generic one ran. `call_boxed` would crash on its list results.
     had_kernel = operator.has_kernel_for_dispatch_key(DispatchKey.XLA)
     previous = None
-    if had_kernel and not versions.is_torch_2_8():
+    if had_kernel and torch_2_8.CALLS_REPLACED_KERNELS:
         previous = torch.library.get_kernel(operator, "XLA")
     # torch 2.8 cannot call a kernel that has been replaced. The generic kernels of aten's copies do
     # what torch_xla's do. For a collective, ours goes ahead of torch_xla's and leaves it in place.
     elif had_kernel and operator.namespace != "aten":
-        return register(operator, _ahead_of_xla(operator, replacement), "BackendSelect")
+        return _register(operator, _ahead_of_xla(operator, replacement), "BackendSelect")
 
     @opaque
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         before = functools.partial(previous.call_boxed, keys) if previous else generic
         return replacement(before, *args, **kwargs)
 
-    register(operator, kernel, "XLA")
+    _register(operator, kernel, "XLA")
 
 
+@for_key("XLA")
 def around_xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """The same, where no generic kernel can stand in for torch_xla's on torch 2.8."""
-    if not versions.is_torch_2_8():
+    if torch_2_8.CALLS_REPLACED_KERNELS:
         return xla_kernel(target, replacement)
     operator = pkgutil.resolve_name(target)
     _register(operator, _ahead_of_xla(operator, replacement), "BackendSelect")
 
 
+@for_key("BackendSelect")
 def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """The same, ahead of any device's kernel: for an operator that torch_xla must keep."""
     operator = pkgutil.resolve_name(target)
@@ -77,6 +89,7 @@ def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
     _register(operator, kernel, "BackendSelect")
 
 
+@for_key("AutogradXLA")
 def autograd_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """Make XLA tensors reach `replacement(...)`, which must record its own gradient."""
 

@@ -7,7 +7,7 @@ import torch
 
 from torch_xla_ext._compat import _executor, xla
 from torch_xla_ext.errors import CollectiveError
-from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext.schedule.failures import Failures
 
 
 class Read:
@@ -54,16 +54,16 @@ class Read:
 class _End(Read):
     """Ends after the reads before it. With `idle`, it also waits for all other programs."""
 
-    def __init__(self, *, idle: bool) -> None:
+    def __init__(self, failures: Failures, *, idle: bool) -> None:
         super().__init__(None)
-        self._idle = idle
+        self._failures, self._idle = failures, idle
 
     def _wait_for_device(self) -> None:
         try:
             if self._idle:
                 xla.wait_for_device()
         finally:
-            failures.unstick()
+            self._failures.unstick()
 
 
 class Completion:
@@ -74,7 +74,8 @@ class Completion:
     threads, and torch_xla holds the GIL in several of its waits for those threads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, failures: Failures) -> None:
+        self._failures = failures
         self._reads: queue.SimpleQueue[Read] = queue.SimpleQueue()
         # Made later: Python 3.13 cannot start a `Thread` that was made before a fork.
         self._thread: threading.Thread | None = None
@@ -102,9 +103,9 @@ class Completion:
 
         One that nothing reads counts as ended once the device is idle.
         """
-        if not failures.may_be_stuck:
-            failures.stick(error)
-            self.submit(_End(idle=until_idle))
+        if not self._failures.may_be_stuck:
+            self._failures.stick(error)
+            self.submit(_End(self._failures, idle=until_idle))
 
     def give_up(self, error: CollectiveError, *, until_idle: bool = False) -> None:
         """The same, but free the device if it can cancel."""
@@ -114,7 +115,7 @@ class Completion:
     def drain(self, grace: float | None) -> None:
         """Wait for every read, since one that returns during shutdown aborts the process."""
         if self._thread and self._thread.is_alive():
-            self.submit(end := _End(idle=True))
+            self.submit(end := _End(self._failures, idle=True))
             if not end.wait(grace):
                 abort_collectives("the process is exiting")
                 end.wait(None)

@@ -50,9 +50,9 @@ def _is_computed(tensor: torch.Tensor) -> bool:
 class Failures:
     """Any thread may use it. Only the user's threads count as having reported a failure."""
 
-    def __init__(self) -> None:
-        # Gets the number of a refused launch and its error, before later launches run again.
-        self.on_refusal: Callable[[int, Exception], None] = lambda number, error: None
+    def __init__(self, on_refusal: Callable[[int, Exception], None]) -> None:
+        """`on_refusal` gets a refused launch's number and error, before later ones run again."""
+        self._on_refusal = on_refusal
         self.may_be_stuck = False
         self._loss: CollectiveError | None = None  # Why the device is stuck, or last was.
         self._freed = threading.Event()
@@ -67,7 +67,7 @@ class Failures:
 
     def tell_peers(self) -> None:
         if number := _executor.unreported_launch():
-            self.on_refusal(number, self.error())
+            self._on_refusal(number, self.error())
 
     def report(self) -> Exception:
         """The error, which the caller must raise or log."""
@@ -78,14 +78,11 @@ class Failures:
         return self.error()
 
     @opaque
-    def raise_loss(self) -> None:
-        raise self.report()
-
     def raise_unreported(self, *, settle: bool = False) -> None:
         if settle:
             _executor.settle()
         if _executor.unreported_launch() and not _executor.is_helper_thread():
-            self.raise_loss()
+            raise self.report()
 
     @contextlib.contextmanager
     def leaving_unreported(self) -> Iterator[None]:
@@ -139,6 +136,3 @@ class Failures:
 
     def must_convert_on_host(self, tensor: torch.Tensor) -> bool:
         return self.is_stuck() and _is_computed(tensor)
-
-
-failures = Failures()

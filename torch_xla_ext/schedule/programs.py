@@ -8,7 +8,6 @@ import torch
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import autograd, xla
-from torch_xla_ext.schedule.failures import failures
 
 # As many programs as torch_xla keeps by default.
 _CACHED_PROGRAMS = 2048
@@ -56,7 +55,7 @@ def run(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tens
         return _launch(program, inputs)
     except (RuntimeError, ValueError) as error:
         if xla.EVICTED not in str(error):
-            raise failures.explain(error) from None
+            raise
     _compiled.cache_clear()
     return _launch(program, inputs)
 

@@ -1,4 +1,4 @@
-"""Decides whether a collective joins the pending graph, and when that graph is launched.
+"""Keeps track of the collectives in the pending graph, and launches that graph.
 
 A traced collective must execute exactly once. If a read launched only the part of the graph that
 it needs, the next step would run that part again. So a read that depends on a pending collective
@@ -6,10 +6,6 @@ first launches the whole graph. So does a `torch.compile` graph, which would oth
 
 A peer must also launch it, whatever that peer does next. So a collective is traced only inside a
 region or a backward pass, whose end launches the graph.
-
-On a TPU, the members of a collective must run the same program, unless its only collectives are
-all-reduces and all members meet their groups in one order. So any other collective joins the graph
-only where the user vouches that the ranks trace alike.
 """
 
 import contextlib
@@ -28,44 +24,46 @@ from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.errors import CollectiveError, afresh
 from torch_xla_ext.hlo.lowering import Groups
 from torch_xla_ext.schedule import programs
-from torch_xla_ext.schedule.completion import Completion
-from torch_xla_ext.schedule.failures import failures
+from torch_xla_ext.schedule.failures import Failures
+from torch_xla_ext.schedule.in_flight import InFlight
 from torch_xla_ext.schedule.seeds import Seeds
 
 NODE_PREFIX = "xla::xlax_"  # Of the names of our programs' nodes in the pending graph.
 
 
 class Flush(enum.Enum):
-    """What a call needs launched before it starts, unless it joins the graph itself."""
+    """What a call needs launched before it starts."""
 
     NOTHING = enum.auto()
+    XM = enum.auto()  # The graph, if it may hold `xm` collectives.
+    OTHER_GROUPS = enum.auto()  # The graph, if it may hold those or another group's collectives.
     COLLECTIVES = enum.auto()  # The graph, but only if a peer may be waiting for a part of it.
     GRAPH = enum.auto()
     GRAPH_AND_WAIT = enum.auto()  # The call also waits until the device is idle.
 
 
+class Tracing(enum.Enum):
+    """What is known about the graph that the rank is tracing."""
+
+    UNBOUNDED = enum.auto()  # Nothing says when it will be launched.
+    BOUNDED = enum.auto()  # A region or a backward pass is open, whose end launches it.
+    ALIKE = enum.auto()  # The user also vouches that all ranks trace the same graph.
+
+
 class Scheduler:
-    """A process has one pending graph, and so one scheduler.
+    """A rank has one pending graph, and so one scheduler.
 
     The thread that traces owns it, and the autograd engine's threads take turns with that one.
     Other threads may read tensors that depend on no pending collective.
     """
 
-    def __init__(self) -> None:
-        self.completion = Completion()
-        self.seeds = Seeds()
+    def __init__(self, failures: Failures, in_flight: InFlight, seeds: Seeds) -> None:
+        self._failures, self._in_flight, self._seeds = failures, in_flight, seeds
         self.has_groups = False  # Whether an xlax group has been made, and with it the patches.
         # Held while live tensors are launched. Another thread's write to one would then be lost.
         self.launching = threading.RLock()
         # Whether `torch.compile` is recording a graph that it will replay.
         self.recording = False
-        self.on_trace: Callable[[], None] = lambda: None  # Installs the hooks on reads.
-        # Gets the token of each graph with collectives that has been launched.
-        self.on_launch: Callable[[torch.Tensor], None] = lambda token: None
-        # Gets the error of a graph with collectives that could not be launched.
-        self.on_failed_launch: Callable[[Exception], None] = lambda error: None
-        self.on_step: Callable[[], None] = lambda: None
-        self.on_idle: Callable[[], None] = lambda: None  # The device has ended all its programs.
         self._token: torch.Tensor | None = None  # What the last traced collective gave out.
         self._traced: list[hlo.Collective] = []  # Those that lead up to that token,
         self._hash = 0  # and a hash of them that is the same in every process.
@@ -75,15 +73,20 @@ class Scheduler:
         # and of a group without checks. Whether any launch may be one, or any replay.
         self.has_unchecked = self.has_recorded = False
         self._last_untracked = 0
-        self._tracer = threading.main_thread()
+        self._tracer = threading.current_thread()
         self._regions: list[bool] = []  # For each open region, whether ranks trace alike in it.
         self._ranks_differ = False  # Whether they have turned out not to, in such a region.
         self._flushing_pass: int | None = None
         self._flushed_at: int | None = None  # The count of tensors at the last `note_idle`.
 
-    def prepare(self, flush: Flush, operands: Sequence[torch.Tensor]) -> None:
+    def prepare(self, flush: Flush, operands: Sequence[torch.Tensor], groups: Groups = ()) -> None:
+        """`groups` are the replica groups of the call."""
         if flush is Flush.COLLECTIVES:
             self.flush_collectives()
+        elif flush is Flush.XM or flush is Flush.OTHER_GROUPS:
+            self.flush_xm_collectives()
+            if flush is Flush.OTHER_GROUPS and self._traced and self._traced[-1].groups != groups:
+                self.flush_collectives()
         elif flush is not Flush.NOTHING and not self._is_idle(operands):
             self.flush(operands)
 
@@ -113,22 +116,20 @@ class Scheduler:
 
     def end_step(self) -> None:
         self._ranks_differ = self._ranks_differ and True in self._regions
-        self.on_step()
+        self._in_flight.count_step()
 
-    def will_launch(self) -> bool:
-        """Whether a region or a backward pass is open, whose end launches what is traced now."""
-        if self._regions or xla.compiled_step_name():
-            return True
-        backward = autograd.backward_pass()
-        if backward not in (-1, self._flushing_pass):
-            self._flushing_pass = backward
-            # Queued from a queued callback, so that it follows DDP's, which writes the gradients.
-            autograd.after_backward(lambda: autograd.after_backward(self._end_backward))
-        return backward != -1
+    def _is_in_region(self) -> bool:
+        return bool(self._regions or xla.compiled_step_name())
+
+    def tracing(self) -> Tracing:
+        if self._is_in_region():
+            return Tracing.ALIKE if self.traces_alike() else Tracing.BOUNDED
+        return Tracing.UNBOUNDED if autograd.backward_pass() == -1 else Tracing.BOUNDED
 
     def launching_after(self) -> contextlib.AbstractContextManager[None]:
         """A region for a block that may be in none."""
-        return contextlib.nullcontext() if self.recording or self.will_launch() else self.region()
+        is_open = self.recording or self.tracing() is not Tracing.UNBOUNDED
+        return contextlib.nullcontext() if is_open else self.region()
 
     @opaque
     def _end_backward(self) -> None:
@@ -148,7 +149,7 @@ class Scheduler:
         finally:
             self._regions.pop()
             self._ranks_differ = self._ranks_differ and not own_graph
-            if own_graph or not (self._regions or xla.compiled_step_name()):
+            if own_graph or not self._is_in_region():
                 self.flush_collectives()
 
     @contextlib.contextmanager
@@ -163,10 +164,13 @@ class Scheduler:
 
     def trace(self, program: hlo.Collective, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Add a chained collective to the graph, after those that are already in it."""
-        if not autograd.in_backward():
+        if (backward := autograd.backward_pass()) == -1:
             self._tracer = threading.current_thread()
+        elif backward != self._flushing_pass and not (self._is_in_region() or self.recording):
+            self._flushing_pass = backward
+            # Queued from a queued callback, so that it follows DDP's, which writes the gradients.
+            autograd.after_backward(lambda: autograd.after_backward(self._end_backward))
         if not self.has_collectives():
-            self.on_trace()
             self._token, self._traced, self._hash = self._first_token, [], 0
         *outputs, self._token = programs.trace(program, [*inputs, self._token])
         self._traced.append(program)
@@ -174,14 +178,16 @@ class Scheduler:
         self._hash = zlib.crc32(text.encode(), self._hash)
         return outputs
 
+    def run(self, program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Launch a program by itself, on CPU tensors or on XLA tensors that are not pending."""
+        try:
+            return programs.run(program, inputs)
+        except (RuntimeError, ValueError) as error:
+            raise self._failures.explain(error) from None
+
     def pending_hash(self) -> int:
         """What ranks compare to learn whether the same collectives are pending. 0 if none is."""
         return self._hash + 1 if self.has_collectives() else 0
-
-    def flush_other_groups(self, groups: Groups) -> None:
-        """For ranks that compare nothing: a program with one set of groups has only one order."""
-        if self._traced and self._traced[-1].groups != groups:
-            self.flush_collectives()
 
     # The TPU compiler refuses a program with both pinned and unpinned all-reduces. `xm` pins unless
     # it is told not to, and pinning ours would cost copies, so the two never share a program.
@@ -231,13 +237,13 @@ class Scheduler:
         # Both would otherwise tie the next graph to this one. The token would run `xm`
         # collectives again, and the seed would make every step of a loop a new graph.
         xla.set_xm_token(device, None)
-        self.seeds.cut(device)
+        self._seeds.cut(device)
         self.note_launch(token)
 
     def launch(self, sync: Callable[..., None], *args: Any, **kwargs: Any) -> torch.Tensor | None:
         """Call a function that launches all pending work. Pass the result to `note_launch`."""
-        failures.raise_unreported()
-        if failures.is_stuck():  # The work stays pending, and a read of it raises.
+        self._failures.raise_unreported()
+        if self._failures.is_stuck():  # The work stays pending, and a read of it raises.
             return None
         with self.launching:
             token = self.pending_token()
@@ -247,8 +253,8 @@ class Scheduler:
                 # No variable holds what is raised. Through its traceback, that cycle would keep
                 # the launch's tensors alive, and they have no value for the next launch.
                 if token is not None:
-                    self.on_failed_launch(failures.explain(error))
-                raise failures.explain(error) from None
+                    self._in_flight.fail_traced(self._failures.explain(error))
+                raise self._failures.explain(error) from None
             finally:  # Only now: the live token keeps a collective whose result this rank drops.
                 self.forget_collectives()
         return token
@@ -262,7 +268,7 @@ class Scheduler:
             self._has_xm, self._last_untracked = False, _executor.launches()
         self.note_idle()
         if token is not None:
-            self.on_launch(token)
+            self._in_flight.add_graph(token)
 
     def note_replay(self) -> None:
         if self.has_recorded:
@@ -299,15 +305,3 @@ class Scheduler:
         if self._failure and not self.has_collectives():
             raise afresh(self._failure)
         self.flush()
-
-
-scheduler = Scheduler()
-
-
-def fused() -> contextlib.AbstractContextManager[None]:
-    """Make the tensor collectives in this block part of one graph with the work around them.
-
-    You vouch that all ranks trace the same operators on the same shapes in it. Earlier work is
-    launched when the outermost block begins, and its own when it ends. Any rank may read after it.
-    """
-    return scheduler.region(alike=True)

@@ -3,7 +3,7 @@
 import torch
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.transport.transfer import Tensors, store
 
 
@@ -21,7 +21,8 @@ def fill(targets: Tensors, flat: torch.Tensor) -> None:
     values = [part.view(target.shape) for part, target in zip(parts, targets, strict=True)]
     if xla.holds(targets[0]):
         values = [xla.upload(value, targets[0].device) for value in values]
-        with scheduler.launching:  # A receive's future does this on a thread of its own.
+        # A receive's future does this on a thread of its own.
+        with current_rank(targets[0].device).scheduler.launching:
             store(targets, values)
     elif len(targets) > 1 or flat.data_ptr() != targets[0].data_ptr():  # Else Gloo wrote in place.
         store(targets, values)

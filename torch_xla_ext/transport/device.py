@@ -10,8 +10,9 @@ from torch_xla_ext import hlo
 from torch_xla_ext._compat import xla
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.hlo.lowering import BROADCAST
-from torch_xla_ext.schedule import completion, programs
-from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.schedule import programs
+from torch_xla_ext.schedule.completion import Completion, Read
+from torch_xla_ext.schedule.rank import Rank
 from torch_xla_ext.transport.routing import Route
 from torch_xla_ext.transport.transfer import (
     OVER,
@@ -43,10 +44,6 @@ def _root_operand(replica: int, rank: int) -> torch.Tensor:
     return xla.upload(torch.tensor([replica, rank], dtype=torch.int32, device="cpu"))
 
 
-# Not for a traced graph, which would then be another program whenever two roots happen to be equal.
-_shared_root_operand = functools.lru_cache(1024)(_root_operand)
-
-
 def _as_type(tensor: torch.Tensor, type: str, run: _Run) -> torch.Tensor:
     """Some of torch_xla's operators leave a tensor in another type than its dtype says."""
     if tensor.is_cpu:
@@ -63,36 +60,37 @@ class DeviceFlight(Flight):
     """A launched program. Its output is read only once somebody waits, and goes to `deliver`."""
 
     def __init__(
-        self, output: torch.Tensor, deliver: Callable[[Any], object] = lambda _: None
+        self,
+        completion: Completion,
+        output: torch.Tensor,
+        deliver: Callable[[Any], object] = lambda _: None,
     ) -> None:
-        self._read, self._deliver = completion.Read(output), deliver
+        self.read, self._completion, self._deliver = Read(output), completion, deliver
 
     def start_reading(self) -> None:
-        scheduler.completion.submit(self._read)
+        self._completion.submit(self.read)
 
     def wait(self, seconds: float) -> bool:
         self.start_reading()
-        return self._read.wait(seconds)
-
-    @property
-    def failed(self) -> bool:
-        return self._read.error is not None
+        return self.read.wait(seconds)
 
     def finish(self) -> None:
-        if self._read.error:
-            raise self._read.error
-        self._deliver(self._read.value)
+        if self.read.error:
+            raise self.read.error
+        self._deliver(self.read.value)
 
     def abort(self, error: CollectiveError) -> None:
         self.start_reading()
-        scheduler.completion.give_up(error)
+        self._completion.give_up(error)
 
 
 class Device:
     """The device route of one group. Only the thread that traces may use it."""
 
-    def __init__(self, route: Route) -> None:
-        self._route = route
+    def __init__(self, rank: Rank, route: Route) -> None:
+        self._rank, self._route = rank, route
+        # Not for a traced graph, which would be another program whenever two roots are equal.
+        self._shared_root_operand = functools.lru_cache(1024)(_root_operand)
 
     def start(self, transfer: Transfer, plan: Plan) -> Flight:
         """Trace the transfer, or launch it as its own program once its sources are flushed.
@@ -102,7 +100,8 @@ class Device:
         """
         lowering, groups, root = transfer.lowering, self._route.groups, transfer.root
         assert lowering is not None
-        run: _Run = programs.trace if plan.fused else programs.run
+        scheduler, completion = self._rank.scheduler, self._rank.completion
+        run: _Run = programs.trace if plan.fused else scheduler.run
         type = _type_of(transfer.sources[0].dtype)
         sources, on_xla = transfer.sources, transfer.on_xla
         if on_xla and not (plan.fused or xla.functionalizes()):
@@ -127,12 +126,12 @@ class Device:
             pinned=scheduler.recording,
         )
         if lowering.rooted and root is not None:
-            operand = _root_operand if plan.fused else _shared_root_operand
+            operand = _root_operand if plan.fused else self._shared_root_operand
             inputs.append(operand(self._route.members[root], root))
         outputs = scheduler.trace(program, inputs) if plan.fused else run(program, inputs)
 
         if transfer.keep and not on_xla:
-            return DeviceFlight(outputs[0], transfer.targets[0].set_)
+            return DeviceFlight(completion, outputs[0], transfer.targets[0].set_)
         # The root of a traced broadcast stores its own value again, so that its graph is like the
         # others'. Under torch.compile, which drops the token, only that keeps the root in it.
         if transfer.keep or (plan.fused and lowering is BROADCAST):
@@ -140,4 +139,4 @@ class Device:
             if regroup:
                 values = run(hlo.Regroup(type, results, wanted, arrived, transfer.receive), values)
             store(transfer.targets, values)
-        return OVER if plan.fused else DeviceFlight(outputs[-1])
+        return OVER if plan.fused else DeviceFlight(completion, outputs[-1])

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_xla_ext._compat import c10d
-from torch_xla_ext.utils import versions
+from torch_xla_ext._compat import c10d, torch_2_8
 from torch_xla_ext.utils.futures import arrives, in_background
 
 # Gloo's own timeout would name no rank, so the guard keeps the deadlines.
@@ -86,8 +85,7 @@ def _create(
 ) -> Any:
     backend = c10d.bindings.ProcessGroupGloo
     devices = [backend.create_device(hostname=address, lazy_init=lazy)]
-    # torch 2.8 keeps the timeout of connecting for all later calls. The ranks have just met.
-    is_final = versions.is_torch_2_8()
+    is_final = torch_2_8.GLOO_TIMEOUT_IS_FINAL  # It can do without one: the ranks have just met.
     timeout = _NEVER if is_final and not lazy else datetime.timedelta(seconds=seconds)
     options = c10d.options(c10d.GlooOptions, _devices=devices, _timeout=timeout)
     options._threads = 1 if lazy else options._threads

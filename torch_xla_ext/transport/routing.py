@@ -11,20 +11,9 @@ import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.hlo.lowering import Groups
-from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.schedule.rank import Rank
 
 log = logging.getLogger("torch_xla_ext")
-
-
-class _Launches:
-    @functools.cached_property
-    def alone(self) -> bool | None:
-        """Whether a subgroup can launch without the other devices. The probe sets it if unknown."""
-        declared = getattr(xla.plugin(), "launches_alone", None)
-        return declared() if declared else None
-
-
-launches = _Launches()
 
 
 class ReplicaInfo(NamedTuple):
@@ -36,12 +25,12 @@ class ReplicaInfo(NamedTuple):
     launches_alone: bool | None
 
 
-def own_replica() -> ReplicaInfo | None:
+def own_replica(rank: Rank) -> ReplicaInfo | None:
     """None while this process has not started its runtime."""
     if not xla.runtime_started():
         return None
     counts = xr.global_device_count(), xr.addressable_device_count()
-    return ReplicaInfo(xr.global_ordinal(), *counts, launches.alone)
+    return ReplicaInfo(xr.global_ordinal(), *counts, rank.launches_alone)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,8 +128,6 @@ class Router:
         self._route = choose(self.replicas, self._world, job, self._subgroups_on_device)
         if self._route in (_NOT_ALONE, _UNTRIED):
             _warn_once(self._route)
-        if self._route.on_device:
-            scheduler.completion.start()  # Now, since Python 3.12 starts no thread at exit.
 
     @property
     def route(self) -> Route | None:

@@ -28,13 +28,13 @@ def supports_torch(version: str) -> bool:
     return _series(version) in _SERIES
 
 
-def is_torch_2_8() -> bool:
-    return _series(installed("torch")) == "2.8"
+def torch_series() -> str:
+    return _series(installed("torch"))
 
 
 def torch_requirements() -> str:
     """The arguments for pip that give a matching pair, and keep a supported torch."""
-    series = "2.8" if is_torch_2_8() else _SERIES[-1]
+    series = torch_series() if torch_series() in _SERIES else _SERIES[-1]
     return f"'torch=={series}.*' 'torch_xla=={series}.*'"
 
 
@@ -49,15 +49,6 @@ def require_supported_torch() -> None:
             f"torch_xla_ext needs torch and torch_xla both {' or both '.join(_SERIES)} but found "
             f"{_found('torch')} and {_found('torch_xla')}, so run "
             f"`pip install {torch_requirements()}`."
-        )
-
-
-def require_torch_2_9(feature: str) -> None:
-    """For a feature that torch 2.8 cannot run. Call it when the feature is used."""
-    if is_torch_2_8():
-        raise NotImplementedError(
-            f"{feature} needs torch and torch_xla 2.9 but found {_found('torch')}, so run "
-            "`pip install 'torch==2.9.*' 'torch_xla==2.9.*'`."
         )
 
 

@@ -11,11 +11,9 @@ import torch.distributed as dist
 import torch_xla.runtime as xr
 
 from torch_xla_ext.cli import catalog
-from torch_xla_ext.cli.check import startup
-from torch_xla_ext.cli.check.journal import Name
+from torch_xla_ext.cli.check.journal import START_UPS, Name
 from torch_xla_ext.schedule.completion import execution_counts
-from torch_xla_ext.schedule.scheduler import fused
-from torch_xla_ext.transport import routing
+from torch_xla_ext.schedule.rank import current_rank, fused
 
 _OBJECT_CALLS = (
     "all_gather_object",
@@ -160,7 +158,7 @@ def _groups(size: int, timeout: datetime.timedelta) -> Iterator[Case]:
             skip = "needs at least 3 ranks" if size < 3 else None
         else:
             skip = "needs an even number of ranks, at least 4" if size < 4 or size % 2 else None
-        if kind == "lone subgroup" and not skip and not routing.launches.alone:
+        if kind == "lone subgroup" and not skip and not current_rank().launches_alone:
             skip = "members cannot launch alone on this device, so subgroups take the host route"
         lowered = *catalog.LOWERED, "all_gather_object"
         for call in lowered:
@@ -179,4 +177,4 @@ def _groups(size: int, timeout: datetime.timedelta) -> Iterator[Case]:
 
 def cases(size: int, timeout: datetime.timedelta) -> list[Case]:
     skip = "needs a job on one host" if xr.local_process_count() != size else None
-    return [*_world(size), *_groups(size, timeout), *(Case(n, None, skip) for n in startup.NAMES)]
+    return [*_world(size), *_groups(size, timeout), *(Case(n, None, skip) for n in START_UPS)]

@@ -27,6 +27,11 @@ class Name(NamedTuple):
         return f"{self.group}: {self.call} {self.dtype}".strip()
 
 
+# The cases in which torchrun starts the ranks.
+DEVICE_FIRST = "device first"
+START_UPS = [Name("torchrun", "start-up", order) for order in ("group first", DEVICE_FIRST)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     topology: str | None

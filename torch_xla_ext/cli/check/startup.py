@@ -4,11 +4,7 @@ import subprocess
 import sys
 
 from torch_xla_ext.cli.check.install import last_lines
-from torch_xla_ext.cli.check.journal import Name, end_with_parent
-
-GROUP = "torchrun"
-_DEVICE_FIRST = "device first"
-NAMES = [Name(GROUP, "start-up", order) for order in ("group first", _DEVICE_FIRST)]
+from torch_xla_ext.cli.check.journal import DEVICE_FIRST, Name, end_with_parent
 
 
 def launch(name: Name, ranks: int) -> None:
@@ -27,7 +23,7 @@ def main() -> None:
     import torch.distributed as dist
     import torch_xla
 
-    if sys.argv[1] == _DEVICE_FIRST:
+    if sys.argv[1] == DEVICE_FIRST:
         torch_xla.manual_seed(0)
     dist.init_process_group("xlax")
     from torch_xla_ext.cli import catalog

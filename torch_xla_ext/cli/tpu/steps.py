@@ -15,7 +15,7 @@ from torch_xla_ext.hlo.lowering import (
     REDUCE_SCATTER,
     Lowering,
 )
-from torch_xla_ext.schedule.scheduler import scheduler
+from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.transport import routing
 from torch_xla_ext.transport.device import Device
 from torch_xla_ext.transport.transfer import Plan, Transfer
@@ -30,7 +30,7 @@ class _Group:
     def __init__(self, members: range, replicas: int) -> None:
         self.size = len(members)
         groups = routing.tile(members, range(replicas))
-        self._device = Device(routing.Route("traced only", tuple(members), groups))
+        self._device = Device(current_rank(), routing.Route("traced only", tuple(members), groups))
 
     def trace(self, lowering: Lowering, x: torch.Tensor, op: str = "sum") -> torch.Tensor:
         sent, arrived = (self.size if many else 1 for many in (lowering.scatters, lowering.gathers))
@@ -70,7 +70,7 @@ def _step(dtype: torch.dtype, layer: _Layer, shard_rows: int, replicated: _Group
         gradients = tuple(replicated.trace(ALL_REDUCE, each, "avg") for each in gradients)
     momenta = [0.9 * data(shard_rows) + gradient for gradient in gradients]
     updated = [w.detach() - 0.1 * momentum for w, momentum in zip(weights, momenta, strict=True)]
-    scheduler.forget_collectives()
+    current_rank().scheduler.forget_collectives()
     return xla.graph_module([loss, *momenta, *updated])
 
 

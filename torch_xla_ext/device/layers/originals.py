@@ -4,7 +4,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.device import when
+from torch_xla_ext.patching.registry import patch
 
 
 def _assign(target: str, value: Callable[..., Any]) -> None:
@@ -24,4 +25,5 @@ for _target, _original, _why in [
         "Is torch's own again. torch_xla's overlooks a NaN, and fails on DTensors",
     ),
 ]:
-    patch(_target, When.IMPORT_TORCH_XLA, _why, how=_assign)(pkgutil.resolve_name(_original))
+    _value = pkgutil.resolve_name(_original)
+    patch(_target, when.IMPORT_TORCH_XLA, _why, how=_assign, taker=_value)(_value)

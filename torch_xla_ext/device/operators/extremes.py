@@ -8,10 +8,12 @@ import torch_xla.core.xla_builder as xb
 import torch_xla.core.xla_op_registry as xor
 from torch import Tensor
 
+from torch_xla_ext.device import when
 from torch_xla_ext.device.operators.dtypes import cast
 from torch_xla_ext.device.operators.kernels import correct, correct_each, lowered
 from torch_xla_ext.device.operators.reductions import Dims, reduced_dims
-from torch_xla_ext.patching.registry import When, patch, run_once
+from torch_xla_ext.patching.installers import run_once
+from torch_xla_ext.patching.registry import patch
 
 aten = torch.ops.aten
 _FAST_MIN_MAX = "--xla_cpu_enable_fast_min_max"
@@ -19,12 +21,13 @@ _FAST_MIN_MAX = "--xla_cpu_enable_fast_min_max"
 
 @patch(
     "torch_xla:_setup_xla_flags",
-    When.IMPORT_TORCH_XLA,
+    when.IMPORT_TORCH_XLA,
     f"Adds `{_FAST_MIN_MAX}=false` to `XLA_FLAGS`, or `relu`, `clamp` and `max` would drop NaN on "
     "`PJRT_DEVICE=CPU`",
+    names="environ",
     how=run_once,
 )
-def _keep_nan() -> None:
+def _keep_nan(_target: str) -> None:
     if _FAST_MIN_MAX not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} {_FAST_MIN_MAX}=false".strip()
 

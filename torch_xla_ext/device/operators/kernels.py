@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_map_only
 
 from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext._compat.autograd import DispatchKey
+from torch_xla_ext.device import when
 from torch_xla_ext.patching.kernels import autograd_kernel, xla_kernel
-from torch_xla_ext.patching.registry import When, patch
+from torch_xla_ext.patching.registry import patch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +34,7 @@ def _declare(name: str, why: str, kernel: Callable[..., Any]) -> None:
         with autograd.set_excluded(autograd.AUTOCAST_XLA, True):
             return kernel(*args, **kwargs)
 
-    patch(_target(name), When.IMPORT_TORCH_XLA, why, how=xla_kernel)(replacement)
+    patch(_target(name), when.IMPORT_TORCH_XLA, why, how=xla_kernel, taker=kernel)(replacement)
 
 
 def correct(names: str, why: str) -> Callable[[F], F]:
@@ -64,7 +65,7 @@ def correct_each(names: str, why: str) -> Callable[[F], F]:
 
 def correct_with_gradient(name: str, why: str, parameters: str) -> Callable[[F], F]:
     """The function gets XLA tensors before autograd does, also DTensors and `torch.compile`'s."""
-    return patch(_target(name), When.IMPORT_TORCH_XLA, why, parameters, how=autograd_kernel)
+    return patch(_target(name), when.IMPORT_TORCH_XLA, why, parameters, how=autograd_kernel)
 
 
 def _wrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,41 @@
+"""All the ways in which torch 2.8, which Kaggle has, differs from 2.9 for this package.
+
+The patches that only 2.8 needs are in integrations/torch_2_8.py.
+"""
+
+from typing import Any
+
+from torch_xla_ext.utils import versions
+
+INSTALLED = versions.torch_series() == "2.8"
+
+# Whether a kernel in Python can call the one that it has replaced.
+CALLS_REPLACED_KERNELS = not INSTALLED
+# Whether Gloo keeps the timeout of connecting for all later calls.
+GLOO_TIMEOUT_IS_FINAL = INSTALLED
+# Whether DTensor and FSDP2 have the form that our patches need.
+HAS_DTENSOR = not INSTALLED
+# The functions of `torch._C` that set the precision of float32.
+PRECISION_SETTERS = [
+    "_set_float32_matmul_precision",
+    "_set_cublas_allow_tf32",
+    "_set_cudnn_allow_tf32",
+    *([] if INSTALLED else ["_set_fp32_precision_setter"]),
+]
+
+
+def make_mesh_groups(mesh: Any, backend_override: Any) -> None:
+    if INSTALLED:
+        mesh._init_process_groups()
+    else:
+        mesh._init_process_groups(backend_override or ((None, None),) * mesh.ndim)
+
+
+def refuse(feature: str) -> None:
+    """For a feature that torch 2.8 cannot run. Call it when the feature is used."""
+    if INSTALLED:
+        raise NotImplementedError(
+            f"{feature} needs torch and torch_xla 2.9 but found torch "
+            f"{versions.installed('torch')}, so run "
+            "`pip install 'torch==2.9.*' 'torch_xla==2.9.*'`."
+        )

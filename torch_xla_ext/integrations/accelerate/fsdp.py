@@ -1,0 +1,116 @@
+"""Lets accelerate and Trainer shard a model with torch's FSDP2, as they do on GPUs.
+
+The `Accelerator` then says `DistributedType.FSDP`, which selects its code for sharding and
+checkpoints. `PartialState` still says XLA, which keeps collectives and loaders on xlax.
+"""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
+from accelerate.utils import OPTIMIZER_NAME
+
+from torch_xla_ext.integrations.accelerate import when
+from torch_xla_ext.patching.registry import patch
+
+_Original = Callable[..., Any]
+_ACCELERATOR = "accelerate.accelerator:Accelerator"
+
+
+def is_on() -> bool:
+    return AcceleratorState._shared_state.get("fsdp_plugin") is not None
+
+
+def start_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    is_first = "_mixed_precision" not in self._shared_state
+    original(self, *args, **kwargs)
+    plugin = kwargs.get("fsdp_plugin")
+    if is_first and plugin is not None and self.num_processes > 1:
+        if plugin.fsdp_version == 2:
+            if self.mixed_precision != "no":
+                plugin.set_mixed_precision(self.mixed_precision)
+            self.fsdp_plugin = plugin
+        else:
+            warnings.warn(
+                f"FSDP version {plugin.fsdp_version} does not run on XLA, so accelerate will not "
+                "shard the model. Pass fsdp_version=2, or set FSDP_VERSION=2.",
+                stacklevel=1,
+            )
+    if is_on():  # Each new handle on the state copies PartialState's type again.
+        self.distributed_type = DistributedType.FSDP
+
+
+@patch(
+    f"{_ACCELERATOR}._prepare_fsdp2",
+    when.ACCELERATE,
+    "Gives an optimizer its shards. accelerate matches them by address, which XLA tensors lack",
+    "self args",
+    "fsdp2_prepare_model fsdp2_switch_optimizer_parameters",
+    feature=f"{_ACCELERATOR}.prepare",
+    concerns=lambda *args, **kwargs: is_on(),
+)
+def _prepare(original: _Original, self: Any, *given: Any) -> Any:
+    places: dict[torch.Tensor, tuple[torch.nn.Module, str]] = {
+        parameter: (module, name)
+        for model in given
+        if isinstance(model, torch.nn.Module)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    }
+    optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
+    held = [[list(part["params"]) for part in each.param_groups] for each in optimizers]
+    if foreign := sum(p not in places for parts in held for part in parts for p in part):
+        raise ValueError(
+            f"Expected an optimizer over the model's parameters, but {foreign} of its parameters "
+            "are not the model's. Make the optimizer after any `model.to(...)`, and prepare both "
+            "in one call."
+        )
+    prepared = original(self, *given)
+    for optimizer, parts in zip(optimizers, held, strict=True):
+        for part, parameters in zip(optimizer.param_groups, parts, strict=True):
+            part["params"] = [getattr(*places[parameter]) for parameter in parameters]
+    return prepared
+
+
+@patch(
+    "accelerate.utils.fsdp_utils:load_fsdp_optimizer",
+    when.ACCELERATE,
+    "Loads a sharded optimizer's state, which accelerate 1.10 leaves empty in silence",
+    "fsdp_plugin accelerator optimizer model input_dir optimizer_index",
+    "set_optimizer_state_dict",
+)
+def _load_optimizer(original: Any, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    plugin, accelerator, optimizer, model, folder, index, *_ = call.args
+    # It must ask for the state by the names under which it was saved, as later releases do.
+    asks_by_name = "get_optimizer_state_dict" in original.__code__.co_names
+    if asks_by_name or plugin.state_dict_type.name == "FULL_STATE_DICT":
+        original(*args, **kwargs)
+        return
+    from torch.distributed.checkpoint import load, state_dict
+
+    accelerator.wait_for_everyone()
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    state = {"optimizer": state_dict.get_optimizer_state_dict(model, optimizer)}
+    load(state, checkpoint_id=Path(folder, f"{OPTIMIZER_NAME}_{index}"))
+    state_dict.set_optimizer_state_dict(model, optimizer, state["optimizer"])
+
+
+@patch(
+    "transformers.training_args:TrainingArguments.parallel_mode.fget",
+    when.TRAINER,
+    "Says `DISTRIBUTED` under FSDP2, without which `Trainer` refuses `fsdp`",
+    "self",
+    "TPU DISTRIBUTED",
+    concerns=lambda self: is_on(),
+)
+def _parallel_mode(original: _Original, self: Any) -> Any:
+    modes = sys.modules["transformers.training_args"].ParallelMode
+    return modes.DISTRIBUTED if is_on() else original(self)

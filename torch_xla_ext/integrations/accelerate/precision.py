@@ -1,0 +1,62 @@
+"""Makes `mixed_precision="bf16"` mean autocast over float32 weights, as it does on GPUs.
+
+On a TPU accelerate sets XLA_USE_BF16 instead, under which torch_xla stores every float32 tensor as
+bfloat16. A weight of 1.0 then ignores an update of 1e-3.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch_xla_ext.integrations.accelerate import fsdp, when
+from torch_xla_ext.patching.registry import patch
+
+_Original = Callable[..., Any]
+_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+_KEEPS = "Keeps `bf16` from making torch_xla store float32 tensors as bfloat16 on a TPU"
+
+
+@patch(
+    "accelerate.state:AcceleratorState.__init__",
+    when.ACCELERATE,
+    f"{_KEEPS}. Takes an FSDP2 plugin, which accelerate ignores on XLA",
+    "self mixed_precision",
+    "XLA downcast_bfloat FSDP set_mixed_precision",
+)
+def _start(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    before = {name: os.environ.get(name) for name in _VARIABLES}
+    try:
+        fsdp.start_state(original, self, *args, **kwargs)
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+    if vars(self).get("downcast_bfloat"):
+        self.downcast_bfloat = False
+
+
+@patch(
+    "accelerate.accelerator:Accelerator.__init__",
+    when.ACCELERATE,
+    "Turns autocast on for `bf16`, on a TPU too. Installs the patches for `Trainer`",
+    "self",
+    "native_amp is_bf16_available",
+)
+def _create(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    if hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
+        when.TRAINER.install()
+    original(self, *args, **kwargs)
+    if self.mixed_precision == "bf16" and self.device.type == "xla":
+        self.native_amp = True
+
+
+@patch("accelerate.utils.environment:patch_environment", when.ACCELERATE, _KEEPS, "kwargs")
+def _for_launched_ranks(original: _Original, **variables: Any) -> Iterator[None]:
+    """`accelerate launch --tpu` tells its ranks of `--mixed_precision bf16` only in this way."""
+    if any(variables.get(name) == "1" for name in _VARIABLES):
+        variables = {name: value for name, value in variables.items() if name not in _VARIABLES}
+        variables["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    yield from original(**variables)

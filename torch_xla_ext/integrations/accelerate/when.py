@@ -1,0 +1,7 @@
+"""The moments at which the patches for accelerate and `Trainer` are installed."""
+
+from torch_xla_ext.patching.registry import Moment
+
+ACCELERATE = Moment("On `import torch_xla_ext.accelerate`", tolerant=True)
+FIRST_MODEL = Moment("When accelerate first prepares a model on several ranks")
+TRAINER = Moment("When a `Trainer` is first made", tolerant=True)

@@ -1,0 +1,1 @@
+"""The parts of torch.distributed that a ProcessGroup cannot reach."""

@@ -1,1 +1,0 @@
-"""Every change that xlax makes to another package. `registry.py` holds the list."""

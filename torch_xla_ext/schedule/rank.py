@@ -1,0 +1,94 @@
+"""What one rank owns. A rank is one device, and the threads that trace for it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from torch_xla_ext._compat import xla
+from torch_xla_ext.guard.guard import Guard
+from torch_xla_ext.schedule.completion import Completion
+from torch_xla_ext.schedule.failures import Failures
+from torch_xla_ext.schedule.in_flight import InFlight
+from torch_xla_ext.schedule.scheduler import Scheduler
+from torch_xla_ext.schedule.seeds import Seeds
+
+T = TypeVar("T")
+
+
+class Rank:
+    def __init__(self) -> None:
+        self.guards: list[Guard] = []  # Of its open groups that have other members.
+        self.failures = Failures(self._fail_refused)
+        self.completion = Completion(self.failures)
+        self.in_flight = InFlight(self.failures, self.completion)
+        self.seeds = Seeds()
+        self.scheduler = Scheduler(self.failures, self.in_flight, self.seeds)
+        self._parts: dict[Any, Any] = {}
+        self._endings: list[Callable[[BaseException | None], None]] = []
+
+    def part(self, make: Callable[["Rank"], T]) -> T:
+        """This rank's one `make(rank)`. It holds the state of a layer above, such as its groups."""
+        if make not in self._parts:
+            self._parts[make] = make(self)
+        return self._parts[make]
+
+    @functools.cached_property
+    def launches_alone(self) -> bool | None:
+        """Whether a subgroup can launch without the other devices. A probe sets it if unknown."""
+        declared = getattr(xla.plugin(), "launches_alone", None)
+        return declared() if declared else None
+
+    def before_read(self, needs_collective: bool) -> None:
+        """Launch the traced collectives if a read needs one, and wait for those in flight."""
+        if needs_collective:
+            self.scheduler.flush_for_read()
+        self.in_flight.wait()
+
+    def before_reading(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The same for these tensors. It raises if a stuck device would never deliver one."""
+        self.before_read(self.scheduler.needs_collective(tensors))
+        self.failures.require_free_device(tensors)
+
+    def at_end(self, ending: Callable[[BaseException | None], None]) -> None:
+        self._endings.append(ending)
+
+    def end(self, error: BaseException | None) -> None:
+        """The rank's program has ended, well or with this error."""
+        for ending in self._endings:
+            ending(error)
+
+    def _fail_refused(self, number: int, error: Exception) -> None:
+        """Otherwise this rank's next collective would meet the one that its peers are still in."""
+        self.in_flight.fail_refused(number, error)
+        if self.scheduler.may_hold_untracked(number):
+            for guard in list(self.guards):
+                guard.break_off("a program that may hold collectives", error)
+
+
+_whole_process = Rank()
+_by_device: dict[str, Rank] = {}
+
+
+def current_rank(device: torch.device | None = None) -> Rank:
+    """That of this device, or else of the thread's, which autograd sets for its threads too."""
+    if not _by_device:
+        return _whole_process
+    return _by_device[str(device or xla.default_device())]
+
+
+def give_each_device_a_rank() -> None:
+    """For a process that drives each of its devices from a thread of its own."""
+    for index in range(len(xla.local_devices())):
+        _by_device[f"xla:{index}"] = Rank()
+
+
+def fused() -> contextlib.AbstractContextManager[None]:
+    """Make the tensor collectives in this block part of one graph with the work around them.
+
+    You vouch that all ranks trace the same operators on the same shapes in it. Earlier work is
+    launched when the outermost block begins, and its own when it ends. Any rank may read after it.
+    """
+    return current_rank().scheduler.region(alike=True)
