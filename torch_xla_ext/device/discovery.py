@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -15,8 +14,6 @@ from torch_xla_ext.patching.installers import rebind
 from torch_xla_ext.patching.registry import patch
 
 _Original = Callable[..., Any]
-# `xlax run` puts this folder on the PYTHONPATH of its ranks.
-_RUN_FOLDER = str(Path(__file__).parents[1] / "cli" / "run" / "site")
 
 
 def is_xlax_job() -> bool:
@@ -73,7 +70,7 @@ def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> 
     how=rebind,
 )
 def _available_device_type(original: _Original) -> str | None:
-    if _RUN_FOLDER in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+    if startup.is_under_xlax_run():
         return "xla"
     found: str | None = original()
     return found

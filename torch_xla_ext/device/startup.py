@@ -1,10 +1,19 @@
 """Loads torch_xla, and starts its runtime, when `torch.xla` first needs them."""
 
+import os
 import sys
+from pathlib import Path
 
 from torch_xla_ext.device import when
 from torch_xla_ext.device.index import local_rank
 from torch_xla_ext.utils import versions
+
+# `xlax run` puts this folder on the PYTHONPATH of its ranks.
+_RUN_FOLDER = str(Path(__file__).parents[1] / "cli" / "run" / "site")
+
+
+def is_under_xlax_run() -> bool:
+    return _RUN_FOLDER in os.environ.get("PYTHONPATH", "").split(os.pathsep)
 
 
 def is_initialized() -> bool:

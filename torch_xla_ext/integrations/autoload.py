@@ -44,6 +44,8 @@ def _on_torch_xla(_module: object) -> None:
         from torch_xla_ext.integrations.transformers import models  # noqa: F401
 
         when.IMPORT_TORCH_XLA.install()
+        if startup.is_under_xlax_run():
+            when.XLAX_JOB.install()
         follower.turn_on()
 
 
@@ -69,6 +71,7 @@ def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
     require_libtpu()
     declare_for_groups()
     group = lifecycle.create_group(settings, options)
+    when.XLAX_JOB.install()
     when.FIRST_GROUP.install()
     reads.watch()
     startup.accept_local_rank()
@@ -95,6 +98,8 @@ def register() -> None:
         from torch_xla_ext.integrations.c10d import groups
 
         when.IMPORT_TORCH.install()
+        if startup.is_under_xlax_run():
+            when.XLAX_JOB.install()
     except ImportError as error:
         dist.Backend.register_backend(NAME, functools.partial(_raise, str(error)), devices=["cpu"])
         return

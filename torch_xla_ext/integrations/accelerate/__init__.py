@@ -25,6 +25,7 @@ def install() -> None:
     versions.require_supported_torch()
     autoload.register()
     from torch_xla_ext.device import startup
+    from torch_xla_ext.device.when import XLAX_JOB
     from torch_xla_ext.integrations.accelerate import (  # noqa: F401
         barriers,
         checkpoints,
@@ -41,4 +42,5 @@ def install() -> None:
     )
 
     startup.prepare()  # `set_seed` opens the device, and often comes before `Accelerator()`.
+    XLAX_JOB.install()
     when.ACCELERATE.install()
