@@ -12,7 +12,7 @@ export PJRT_DEVICE ?= MULTICPU
 LIBPYTHON := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
 export LD_LIBRARY_PATH := $(LIBPYTHON)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test test-quick test-slow test-tpu-compiler test-versions
+.PHONY: demo test test-quick test-ci test-slow test-tpu-compiler test-versions
 .PHONY: lint format soak bench profile tpu-costs upstream docs
 
 demo: $(VENV)/.examples
@@ -25,6 +25,9 @@ test: $(VENV)/.dev $(VENV)/.for-tests
 
 test-quick: $(VENV)/.dev $(VENV)/.for-tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "quick and not slow" $(ARGS)
+
+test-ci: $(VENV)/.dev $(VENV)/.for-tests
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m ci $(ARGS)
 
 test-slow: $(VENV)/.dev $(VENV)/.for-tests $(VENV)/.torchtitan
 	-$(MAKE) $(VENV)/.libtpu

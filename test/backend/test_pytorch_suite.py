@@ -65,6 +65,7 @@ def _run_all(rank, world):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_pytorchs_cpu_collective_tests():
     results = run_ranks(_run_all, WORLD, backend=None, deadline=600)
     failures = {name: text for _, failed in results for name, text in failed.items()}

@@ -112,6 +112,7 @@ def with_a_wrong_broadcast(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_wrong_values_fail(with_a_wrong_broadcast):
     out = with_a_wrong_broadcast
     assert "lone subgroup: each lowering broadcast failed on rank 2\n" in out

@@ -115,6 +115,7 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_values_cross_hosts(job):
     inputs = torch.arange(4) + 10 * torch.arange(4)[:, None]
     for rank in range(4):

@@ -72,6 +72,7 @@ def test_the_oldest_release_with_training_and_notebooks():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_transformers_4():
     with_oldest("test/integrations/test_finetuning.py", "-k", "best_model", folder=TRANSFORMERS_4)
 

@@ -89,6 +89,7 @@ def wheel(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_wheel_holds_every_module_the_types_and_the_licence(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
@@ -101,6 +102,7 @@ def test_the_wheel_holds_every_module_the_types_and_the_licence(wheel):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_only_the_cpu_extra_needs_jax(wheel):
     (distribution,) = importlib.metadata.distributions(path=[str(wheel)])
     assert [need for need in distribution.requires if "jax" in need] == [
@@ -110,6 +112,7 @@ def test_only_the_cpu_extra_needs_jax(wheel):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_an_installed_wheel_runs_the_main_job(wheel, tmp_path):
     install_and_run_the_main_job(wheel, tmp_path)
 
