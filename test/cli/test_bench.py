@@ -1,5 +1,6 @@
 """`xlax bench` reports what it says it does. No test asserts a speed."""
 
+from unittest import mock
 import json
 
 import pytest
@@ -57,8 +58,8 @@ def test_host_messages_grow_with_the_logarithm_of_the_ranks(rank, world, tmp_pat
     stored = (tmp_path / "store").stat().st_size
     for bits, group in groups.items():
         if rank < 2**bits:
-            links = group.engine.guard.links
-            before = links.messages_sent
+            links = group.engine.guard.links._links
+            links.update({peer: mock.Mock(wraps=link) for peer, link in links.items()})
             dist.barrier(group)
-            assert links.messages_sent - before == bits
+            assert sum(link.post.call_count for link in links.values()) == bits
     assert (tmp_path / "store").stat().st_size == stored

@@ -29,13 +29,3 @@ def make_mesh_groups(mesh: Any, backend_override: Any) -> None:
         mesh._init_process_groups()
     else:
         mesh._init_process_groups(backend_override or ((None, None),) * mesh.ndim)
-
-
-def refuse(feature: str) -> None:
-    """For a feature that torch 2.8 cannot run. Call it when the feature is used."""
-    if INSTALLED:
-        raise NotImplementedError(
-            f"{feature} needs torch and torch_xla 2.9 but found torch "
-            f"{versions.installed('torch')}, so run "
-            "`pip install 'torch==2.9.*' 'torch_xla==2.9.*'`."
-        )

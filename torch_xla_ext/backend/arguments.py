@@ -58,13 +58,11 @@ def real(tensors: Tensors, *more: Tensors, sparse: bool = False) -> list[Tensors
     return list(map(list, lists))
 
 
-def listed(tensors: Any) -> list[Any]:
-    """ProcessGroup's methods also take a bare tensor in place of a list of one."""
-    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-
-
 def only(items: Any) -> Any:
-    if len(items := listed(items)) != 1:
+    """ProcessGroup's methods also take a bare tensor in place of a list of one."""
+    if isinstance(items, torch.Tensor):
+        return items
+    if len(items) != 1:
         raise ArgumentError(f"expected one tensor or list for this process, got {len(items)}")
     return items[0]
 
@@ -110,6 +108,7 @@ class Members:
 
     def __init__(self, rank: int, ranks: Sequence[int]) -> None:
         self.rank, self.ranks, self.size = rank, ranks, len(ranks)
+        self.global_rank = ranks[rank]
 
     def member(self, role: str, rank: int) -> str:
         """Check a root or a peer, and describe it by its global rank."""

@@ -33,15 +33,7 @@ from torch_xla_ext.transport.device import Device, DeviceFlight
 from torch_xla_ext.transport.host import Host
 from torch_xla_ext.transport.messages import Messages
 from torch_xla_ext.transport.routing import Route, Router
-from torch_xla_ext.transport.transfer import (
-    OVER,
-    Flight,
-    FutureFlight,
-    Local,
-    Plan,
-    Transfer,
-    Transport,
-)
+from torch_xla_ext.transport.transfer import OVER, Flight, FutureFlight, Local, Plan, Transfer
 from torch_xla_ext.utils.futures import SerialExecutor, arrives, in_background
 
 log = logging.getLogger("torch_xla_ext")
@@ -134,7 +126,7 @@ class Engine:
 
     def calling(self, name: str) -> Calling:
         """The context for a whole call of the user's, which may submit several ops."""
-        return Calling(name, self.members.ranks[self.members.rank], self._pid)
+        return Calling(name, self.members.global_rank, self._pid)
 
     def check(self, row: Row, *args: Any, **kwargs: Any) -> Op:
         """The op for a call of this row. If the arguments are wrong, it fails on all ranks."""
@@ -262,7 +254,7 @@ class Engine:
             raise CollectiveArgumentError(
                 f"{call} takes the {route}. torch.compile would record its first result as a "
                 "constant; call it outside the compiled function.",
-                [self.members.ranks[self.members.rank]],
+                [self.members.global_rank],
             )
         if not (terms.width or op.is_message) or (op.claim and _is_outgrown(op, terms)):
             return OVER
@@ -284,7 +276,7 @@ class Engine:
                     scheduler.note_idle()
             return flight
 
-    def _transport(self, op: Op, call: Call, route: Route) -> Transport:
+    def _transport(self, op: Op, call: Call, route: Route) -> Device | Host | Local:
         if route.on_device:
             return self._device
         if op.is_message:
@@ -344,7 +336,7 @@ class Engine:
 
     def refuse(self, name: str, error: Exception, *, collective: bool = True) -> NoReturn:
         """This rank cannot make a call. Tell the ranks that do make it, and raise."""
-        me, tells = self.members.ranks[self.members.rank], collective and self.options.checks
+        me, tells = self.members.global_rank, collective and self.options.checks
         is_argument = isinstance(error, ArgumentError)
         reason = str(error) if is_argument else f"{type(error).__name__}: {error}"
         if isinstance(error, torch.OutOfMemoryError) and self.guard.failed:

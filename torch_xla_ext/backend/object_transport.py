@@ -57,7 +57,7 @@ class ObjectTransport:
             try:
                 if tells:
                     engine.submit(Op(call, refusal=reason))
-                me = engine.members.ranks[self.rank]
+                me = engine.members.global_rank
                 raise CollectiveError(f"{call} failed: rank {me} {reason}", [me])
             except CollectiveError as failure:
                 raise also_like(error, str(failure), failure.culprits) from error
@@ -78,17 +78,8 @@ class ObjectTransport:
         """Run one collective on a flat array. Its result has `size` bytes."""
         result, width = torch.empty(size, dtype=torch.uint8, device="cpu"), min(len(data), size)
         slots = (width,) * (len(data) // width), (width,) * (size // width)
-        transfer = Transfer(
-            [torch.from_numpy(data)],
-            [result],
-            *slots,
-            None,
-            root,
-            keep,
-            0,
-            row.lowering,
-            row.on_host,
-        )
+        transfer = Transfer([torch.from_numpy(data)], [result], *slots, root=root, keep=keep)
+        transfer = transfer._replace(lowering=row.lowering, on_host=row.on_host)
         op = Op(self._call, transfer, self._flush, self._route, result, async_op, claim=claim)
         self._call = (work := self._engine.submit(op)).call
         return work

@@ -12,7 +12,6 @@ from torch_xla_ext.backend.arguments import (
     Members,
     describe,
     inner,
-    listed,
     only,
     real,
     reduction,
@@ -204,6 +203,6 @@ def recv_anysource(group: Members, tensors: Any, tag: int = 0) -> Checked:
 def _message(tensors: Any, peer: int | None, shown: str, tag: int) -> Checked:
     if not 0 <= tag < TAG_LIMIT:
         raise ArgumentError(f"expected a tag from 0 to 2**30 - 1, got {tag}")
-    [ends] = real([only(tensors)])
+    [ends] = real(tensors := [only(tensors)])
     transfer = Transfer(ends, ends, sizes(ends), sizes(ends), root=peer, tag=tag)
-    return Checked(f"{describe(listed(tensors))}, {shown}, tag={tag}", transfer, tensors)
+    return Checked(f"{describe(tensors)}, {shown}, tag={tag}", transfer, tensors)

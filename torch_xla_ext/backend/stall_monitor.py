@@ -39,7 +39,7 @@ class StallMonitor(threading.Thread):
         peers = guard.peers
         self._rank, self.guard = rank, guard
         self._watchdog = _native.Watchdog(
-            peers.beacons, peers.ranks, peers.ranks[peers.rank], peers.token
+            peers.beacons, peers.ranks, peers.global_rank, peers.token
         )
         self._stopped = threading.Event()
         self._waiting = False
@@ -82,7 +82,7 @@ class StallMonitor(threading.Thread):
         guard = self.guard
         statuses = guard.census()
         cause, culprits = guard.peers.unreachable(statuses) or ("", [])
-        me = guard.peers.ranks[guard.peers.rank]
+        me = guard.peers.global_rank
         summary = f"the XLA device of rank {me} has stalled for over {guard.timeout:g} s"
         text = f"{summary}{cause and ': '}{cause}\n{guard.peers.last_calls(statuses)}"
         log.error("xlax: %s", text)

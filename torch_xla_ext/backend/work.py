@@ -16,6 +16,7 @@ from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.schedule.failures import Failures
 from torch_xla_ext.transport.transfer import OVER, Flight
+from torch_xla_ext.utils.futures import resolve
 
 
 def wait_and_finish(
@@ -68,16 +69,7 @@ class _Future(torch.futures.Future[Any]):
     @opaque
     def then(self, callback: Callable[[Any], Any]) -> "_Future":
         follower = _Future()
-
-        def hand_on(done: torch.futures.Future[Any]) -> None:
-            try:
-                result = done.value()
-            except Exception as error:
-                follower.set_exception(error)
-            else:
-                follower.set_result(result)
-
-        super().then(callback).add_done_callback(hand_on)
+        super().then(callback).add_done_callback(lambda done: resolve(follower, done.value))
         return follower
 
 
@@ -157,21 +149,13 @@ class Work(dist.Work):
         """On the device route this waits, so that callbacks trace on the caller's thread."""
         if self._future is None:
             future = _Future()
-
-            def resolve() -> None:
-                self._settle()
-                if self._error:
-                    future.set_exception(self._error)
-                else:
-                    future.set_result(self._result)
-
             # DDP's C++ takes an exception that Python set for a value, but not one that is raised.
             raising = functools.partial(
                 torch.futures.Future.then, future, lambda done: done.value()
             )
             self._future = raising() if autograd.in_backward() else future
             if on_end := self._flight.on_end:
-                on_end(resolve)
+                on_end(lambda: resolve(future, self.result))
             else:
-                resolve()
+                resolve(future, self.result)
         return self._future

@@ -291,5 +291,6 @@ def trials(name: str, **settings: Any) -> Iterator[Trial]:
 
 
 def verify(name: str, **settings: Any) -> None:
-    for trial in trials(name, **settings):
-        trial.verify(CALLS[name](trial).run())
+    """All calls come before any comparison, so a wrong value leaves the ranks in step."""
+    for trial, outcome in [(t, CALLS[name](t).run()) for t in trials(name, **settings)]:
+        trial.verify(outcome)

@@ -1,5 +1,6 @@
 """A call to a collective, as the ranks compare it and as errors show it."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -9,13 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        os.path.dirname(torch.__file__),
-        os.path.dirname(os.path.dirname(__file__)),
-    )
-) + (os.path.join(os.path.dirname(os.__file__), "contextlib.py"),)
+_OURS = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = f"{os.path.dirname(torch.__file__)}/", f"{_OURS}/", contextlib.__file__
 
 
 def call_site() -> str:

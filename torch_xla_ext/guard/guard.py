@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import operator
 import os
 import secrets
 import socket
@@ -31,10 +32,6 @@ _PROBE_SECONDS = 1.0
 _DEPARTURE_SECONDS = 2.0
 _LATEST_WARNING_SECONDS = 60.0
 _UNFINISHED = "all ranks made the call, but it did not finish"
-
-
-def _merge_records(left: bytes, right: bytes) -> bytes:
-    return json.dumps(json.loads(left) | json.loads(right)).encode()
 
 
 class _Watch(tuple["Guard", Call, Sequence[int] | None, bool]):
@@ -105,7 +102,7 @@ class Guard:
 
     def error(self, call: Call, verdict: Verdict) -> CollectiveError:
         return CollectiveError(
-            f"{call} failed on rank {self.peers.ranks[self.peers.rank]}, in {self._where(call)}: "
+            f"{call} failed on rank {self.peers.global_rank}, in {self._where(call)}: "
             f"{verdict.cause}",
             verdict.culprits,
         )
@@ -168,10 +165,8 @@ class Guard:
             return
         suspects = self.peers.others if suspects is None else suspects
         start = time.monotonic()
-        next_probe, warn_at = (
-            _PROBE_SECONDS,
-            min((self.timeout if patience else timeout) / 3, _LATEST_WARNING_SECONDS),
-        )
+        next_probe = _PROBE_SECONDS
+        warn_at = min((self.timeout if patience else timeout) / 3, _LATEST_WARNING_SECONDS)
         gone: list[int] = []
         gone_at = 0.0
         _native.add_waiting(1)
@@ -209,7 +204,7 @@ class Guard:
             _native.add_waiting(-1)
 
     def _warn(self, call: Call, suspects: Sequence[int], waited: float, timeout: float) -> None:
-        statuses = self.peers.ask(range(len(self.peers.ranks)), min(ANSWER_SECONDS, timeout / 6))
+        statuses = self.peers.ask_all(min(ANSWER_SECONDS, timeout / 6))
         if verdict := self.peers.overdue(statuses, suspects, call.number):
             log.warning(
                 "xlax: %s has waited %.1f s of %g s in %s: %s",
@@ -217,7 +212,7 @@ class Guard:
             )
 
     def _give_up(self, call: Call, suspects: Sequence[int], seconds: float) -> NoReturn:
-        statuses = self.peers.ask(range(len(self.peers.ranks)), _PROBE_SECONDS / 4)
+        statuses = self.peers.ask_all(_PROBE_SECONDS / 4)
         cause, culprits = self.peers.overdue(statuses, suspects, call.number) or (_UNFINISHED, [])
         text = f"timed out after {seconds:g} s, and can be waited for again: {cause}"
         raise WaitTimeoutError(str(self.error(call, Verdict(text, culprits))), culprits)
@@ -261,7 +256,7 @@ class Guard:
 
     def break_off(self, call: Call | str, error: BaseException) -> None:
         """This rank will not do its part in the call."""
-        me = self.peers.ranks[self.peers.rank]
+        me = self.peers.global_rank
         self.pronounce(Verdict(f"rank {me} broke off {call} with {repr(error)[:2000]}", [me]))
         self.reported = True
 
@@ -274,15 +269,15 @@ class Guard:
                 return
             if verdict := self.peers.lost(self.census(), suspects):
                 break
-        me = self.peers.ranks[self.peers.rank]
+        me = self.peers.global_rank
         cause = f"the transfer failed on rank {me}: {str(error)[:2000]}"
         self.pronounce(verdict or Verdict(cause, [me] * local))
 
     def all_gather(self, value: Any, wait: Wait) -> list[Any]:
         """Every rank's JSON value. Only for rare events: the cost grows with the group."""
-        mine = json.dumps({self.peers.rank: value}).encode()
-        records = json.loads(self.links.combine(mine, _merge_records, wait))
-        return [records[str(rank)] for rank in range(len(records))]
+        mine = json.dumps([self.peers.rank, value]).encode() + b"\n"
+        lines = self.links.combine(mine, operator.add, wait).splitlines()
+        return [each for _, each in sorted(map(json.loads, lines))]
 
     def share(self, call: Call, value: Any) -> list[Any]:
         """The same as a step of `call`, within its deadline."""

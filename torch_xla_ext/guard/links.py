@@ -41,7 +41,6 @@ class Links:
         self._steps = steps(rank, len(endpoints))
         self._links: dict[int, _native.Link] = {}
         self._sockets: list[socket.socket] = []
-        self.messages_sent = 0
         peers = {peer for peer, _ in self._steps}
         for peer in sorted(peer for peer in peers if peer < rank):
             self._add(peer, addresses.dial(endpoints[peer], token, rank, seconds))
@@ -56,11 +55,10 @@ class Links:
         self._links[peer] = _native.Link(sock.fileno())
 
     def combine(self, value: bytes, merge: Callable[[bytes, bytes], bytes], wait: Wait) -> bytes:
-        """All ranks' values, merged. `merge` must be commutative and associative."""
+        """All ranks' values, each merged once, in an order that differs by rank."""
         for peer, action in self._steps:
             link = self._links[peer]
             if action in ("send", "swap"):
-                self.messages_sent += 1
                 link.post(value)
             wait(functools.partial(link.advance, action != "send"))
             if action == "take":

@@ -52,6 +52,7 @@ class Peers:
     ) -> None:
         self._processes, self._farewells = processes, farewells
         self.rank, self.ranks, self.beacons, self.token = rank, ranks, beacons, token
+        self.global_rank = ranks[rank]
         self.others = [peer for peer in range(len(ranks)) if peer != rank]
         self._random = random.Random(rank)
 
@@ -65,8 +66,8 @@ class Peers:
         farewell = json.dumps([self.rank, verdict.cause.partition("\n")[0], verdict.culprits])
         _native.probe(beacons, self.token, "", ANSWER_SECONDS / 4, farewell)
 
-    def ask_all(self) -> Statuses:
-        return self.ask(range(len(self.ranks)), ANSWER_SECONDS)
+    def ask_all(self, seconds: float = ANSWER_SECONDS) -> Statuses:
+        return self.ask(range(len(self.ranks)), seconds)
 
     def sample(self, peers: Sequence[int]) -> Sequence[int]:
         if len(peers) <= _SAMPLE:

@@ -4,23 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch_xla_ext.hlo.builder import Array, Builder, XlaOp
 from torch_xla_ext.hlo.lowering import LANES, Collectives, Groups, Lowering, from_bits, to_bits
 
 Dims = tuple[int, ...]
-
-
-class Program(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def parameters(self) -> list[Array]: ...
-
-    def module(self) -> bytes: ...
-
-    def __hash__(self) -> int: ...
 
 
 def _join(b: Builder, parts: Sequence[XlaOp], row: Dims = ()) -> XlaOp:
@@ -165,3 +154,6 @@ class Convert:
     def module(self) -> bytes:
         b = Builder(self.name)
         return b.module([b.convert(b.parameter(self.array), self.type)])
+
+
+Program = Collective | Regroup | Convert

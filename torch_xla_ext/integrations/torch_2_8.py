@@ -9,6 +9,7 @@ from torch_xla_ext.device import when
 from torch_xla_ext.device.discovery import is_xlax_job
 from torch_xla_ext.integrations.c10d.functions import for_xlax_groups
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.utils import versions
 
 _Original = Callable[..., Any]
 _API = "torch.distributed.tensor._api"
@@ -23,7 +24,11 @@ def _patch(target: str, parameters: str) -> Any:
 
 def _refuse(feature: str, mesh: Any) -> None:
     if is_xlax_job() and (mesh is None or mesh.device_type == "xla"):
-        torch_2_8.refuse(f"{feature} on XLA devices")
+        raise NotImplementedError(
+            f"{feature} on XLA devices needs torch and torch_xla 2.9 but found torch "
+            f"{versions.installed('torch')}, so run "
+            "`pip install 'torch==2.9.*' 'torch_xla==2.9.*'`."
+        )
 
 
 @_patch(f"{_API}:DTensor.__new__", "cls local_tensor")

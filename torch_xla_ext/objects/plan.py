@@ -35,9 +35,8 @@ def first_frame(smallest: int, largest: int, ranks: int) -> int:
     wanted = largest if largest <= 2 * smallest + _LAUNCH_BYTES // ranks else smallest
     if wanted <= BUCKETS[0]:
         return BUCKETS[0]
-    return pieces(wanted, ranks, FRAME_BUCKETS if wanted <= FRAME_BUCKETS[-1] else GATHER_BUCKETS)[
-        0
-    ]
+    buckets = FRAME_BUCKETS if wanted <= FRAME_BUCKETS[-1] else GATHER_BUCKETS
+    return pieces(wanted, ranks, buckets)[0]
 
 
 def shared_size(sizes: Sequence[int]) -> int:

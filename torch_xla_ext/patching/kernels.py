@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_xla_ext._compat import torch_2_8
-from torch_xla_ext._compat.autograd import DispatchKey
+from torch_xla_ext._compat.autograd import DispatchKey, generic_kernel
 from torch_xla_ext._compat.dynamo import opaque
 
 _Installer = Callable[[str, Callable[..., Any]], None]
@@ -32,23 +32,11 @@ def _register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
         _libraries[-1].impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
-def _ahead_of_xla(operator: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
-    @opaque
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        keys = keys.remove(DispatchKey.BackendSelect)
-        rest = functools.partial(operator.redispatch, keys)
-        # A fake tensor of `torch.compile` has the XLA key too, behind that of the meta device.
-        is_xla = keys.highestPriorityTypeId() == DispatchKey.XLA
-        return replacement(rest, *args, **kwargs) if is_xla else rest(*args, **kwargs)
-
-    return kernel
-
-
 @for_key("XLA")
 def xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """Make XLA tensors reach `replacement(previous kernel, ...)`."""
     operator = pkgutil.resolve_name(target)
-    generic = functools.partial(operator._op_dk, DispatchKey.CompositeExplicitAutograd)
+    generic = generic_kernel(operator)
     # Without a kernel for XLA, the generic one ran. `call_boxed` would crash on its list results.
     had_kernel = operator.has_kernel_for_dispatch_key(DispatchKey.XLA)
     previous = None
@@ -57,7 +45,7 @@ def xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
     # torch 2.8 cannot call a kernel that has been replaced. The generic kernels of aten's copies do
     # what torch_xla's do. For a collective, ours goes ahead of torch_xla's and leaves it in place.
     elif had_kernel and operator.namespace != "aten":
-        return _register(operator, _ahead_of_xla(operator, replacement), "BackendSelect")
+        return first_kernel(target, replacement)
 
     @opaque
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,21 +58,21 @@ def xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
 @for_key("XLA")
 def around_xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
     """The same, where no generic kernel can stand in for torch_xla's on torch 2.8."""
-    if torch_2_8.CALLS_REPLACED_KERNELS:
-        return xla_kernel(target, replacement)
-    operator = pkgutil.resolve_name(target)
-    _register(operator, _ahead_of_xla(operator, replacement), "BackendSelect")
+    (xla_kernel if torch_2_8.CALLS_REPLACED_KERNELS else first_kernel)(target, replacement)
 
 
 @for_key("BackendSelect")
 def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
-    """The same, ahead of any device's kernel: for an operator that torch_xla must keep."""
+    """The same, ahead of torch_xla's kernel, which stays in place."""
     operator = pkgutil.resolve_name(target)
 
     @opaque
-    def kernel(keys: Any, *args: Any) -> Any:
-        rest = functools.partial(operator.redispatch, keys.remove(DispatchKey.BackendSelect))
-        return replacement(rest, *args)
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        keys = keys.remove(DispatchKey.BackendSelect)
+        rest = functools.partial(operator.redispatch, keys)
+        # A fake tensor of `torch.compile` has the XLA key too, behind that of the meta device.
+        is_xla = keys.highestPriorityTypeId() == DispatchKey.XLA
+        return replacement(rest, *args, **kwargs) if is_xla else rest(*args, **kwargs)
 
     _register(operator, kernel, "BackendSelect")
 

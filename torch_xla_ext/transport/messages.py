@@ -22,7 +22,7 @@ from torch_xla_ext.bootstrap import addresses
 from torch_xla_ext.errors import CollectiveMismatchError
 from torch_xla_ext.transport import buffers
 from torch_xla_ext.transport.transfer import Flight, FutureFlight
-from torch_xla_ext.utils.futures import Lanes, in_background
+from torch_xla_ext.utils.futures import SerialExecutor, in_background
 
 TAG_LIMIT = 2**30
 _HEADER = struct.Struct("<QIIQ")  # The number, the tag, the dtype and the count of elements.
@@ -71,12 +71,10 @@ def _read(sock: socket.socket, form: struct.Struct) -> tuple[int, ...]:
     return form.unpack(_read_into(sock, bytearray(form.size)))
 
 
-def _pop_first(queue: collections.deque[Any], matches: Callable[[Any], bool]) -> Any:
-    for index, item in enumerate(queue):
-        if matches(item):
-            del queue[index]
-            return item
-    return None
+def _write(outlet: Future[socket.socket], parts: Sequence[Any]) -> None:
+    """If it fails, so does the reader of the receipts."""
+    for part in parts:
+        outlet.result().sendall(part)
 
 
 class Messages:
@@ -93,12 +91,12 @@ class Messages:
         self._rank, self._ranks, self._listener = rank, ranks, listener
         self._endpoints, self._token = endpoints, token
         self._numbers = itertools.count()
-        self._writers = Lanes("xlax-messages")
         self._lock = threading.RLock()  # For all that follows.
         self._is_closed = self._is_accepting = False
         self._sockets: list[socket.socket] = []
         self._readers: list[Future[Any]] = []
         self._outlets: dict[int, Future[socket.socket]] = {}
+        self._writers: dict[int, SerialExecutor] = {}
         self._lost: dict[int, OSError] = {}
         # By peer and number, the sends that await their receipts.
         self._sent: dict[int, dict[int, Future[None]]] = collections.defaultdict(dict)
@@ -120,9 +118,9 @@ class Messages:
             else:
                 self._sent[peer][number] = future
                 parts = header, buffers.raw(flat).numpy()
-                self._writers.submit(
-                    peer, functools.partial(self._write, self._outlet(peer), parts)
-                )
+                if peer not in self._writers:
+                    self._writers[peer] = SerialExecutor("xlax-messages")
+                self._writers[peer].submit(functools.partial(_write, self._outlet(peer), parts))
         return _flight(future, peer, lambda _: None)
 
     def receive(self, tensor: torch.Tensor, peer: int | None, tag: int, call: object) -> Flight:
@@ -158,6 +156,8 @@ class Messages:
         """What is unfinished fails."""
         with self._lock:
             self._is_closed, sockets = True, [self._listener, *self._sockets]
+            for writer in self._writers.values():
+                writer.close(wait=False)  # It may be waiting for a host that is cut off.
         for sock in sockets:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
@@ -168,10 +168,13 @@ class Messages:
 
     def _pop(self, queues: dict[int, Any], tag: int, matches: Callable[[Any], bool]) -> Any:
         with self._lock:
-            item = _pop_first(queues.get(tag, collections.deque()), matches)
-            if item and not queues[tag]:
-                del queues[tag]
-            return item
+            for index, item in enumerate(queues.get(tag, ())):
+                if matches(item):
+                    del queues[tag][index]
+                    if not queues[tag]:
+                        del queues[tag]
+                    return item
+        return None
 
     def _posted_for(self, source: int, tag: int) -> _Receive | None:
         return self._pop(self._posted, tag, lambda it: it.source in (None, source))
@@ -206,7 +209,7 @@ class Messages:
 
     def _outlet(self, peer: int) -> Future[socket.socket]:
         if peer not in self._outlets:
-            self._outlets[peer] = self._writers.submit(peer, functools.partial(self._dial, peer))
+            self._outlets[peer] = in_background(functools.partial(self._dial, peer))
         return self._outlets[peer]
 
     def _dial(self, peer: int) -> socket.socket:
@@ -217,12 +220,6 @@ class Messages:
             raise
         self._watch(sock, self._read_receipts, peer)
         return sock
-
-    @staticmethod
-    def _write(outlet: Future[socket.socket], parts: Sequence[Any]) -> None:
-        """If it fails, so does the reader of the receipts."""
-        for part in parts:
-            outlet.result().sendall(part)
 
     def _read_receipts(self, sock: socket.socket, peer: int) -> None:
         try:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -105,10 +105,6 @@ class FutureFlight(Flight):
 
     def finish(self) -> Any:
         return self._deliver(self.future.result())
-
-
-class Transport(Protocol):
-    def start(self, transfer: Transfer, plan: Plan) -> Flight: ...
 
 
 class Local:

@@ -3,16 +3,16 @@
 concurrent.futures has no daemon threads, and would wait at exit for a call that no peer joins.
 """
 
-import collections
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 
-def _resolve(future: Future[Any], task: Callable[[], Any]) -> None:
+def resolve(future: Any, task: Callable[[], Any]) -> None:
+    """Give a future, which may be torch's, the task's result or its error."""
     try:
         result = task()
     except Exception as error:
@@ -24,7 +24,7 @@ def _resolve(future: Future[Any], task: Callable[[], Any]) -> None:
 def in_background(task: Callable[[], Any]) -> Future[Any]:
     """Run a blocking call on a thread of its own, so that the caller can keep a deadline."""
     future: Future[Any] = Future()
-    threading.Thread(target=_resolve, args=(future, task), name="xlax-wait", daemon=True).start()
+    threading.Thread(target=resolve, args=(future, task), name="xlax-wait", daemon=True).start()
     return future
 
 
@@ -36,33 +36,6 @@ def arrives(future: Future[Any], seconds: float | None) -> bool:
     return False
 
 
-class Lanes:
-    """Runs the tasks of each key in order. A key has a thread only while it has tasks."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._lock = name, threading.Lock()
-        self._queues: dict[Hashable, collections.deque[tuple[Future[Any], Any]]] = {}
-
-    def submit(self, key: Hashable, task: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        with self._lock:
-            if key not in self._queues:
-                threading.Thread(
-                    target=self._run, args=(key,), name=self._name, daemon=True
-                ).start()
-            self._queues.setdefault(key, collections.deque()).append((future, task))
-        return future
-
-    def _run(self, key: Hashable) -> None:
-        while True:
-            with self._lock:
-                if not self._queues[key]:
-                    del self._queues[key]
-                    return
-                item = self._queues[key].popleft()
-            _resolve(*item)
-
-
 class SerialExecutor:
     """One thread that runs tasks in order. One thread at a time may submit them."""
 
@@ -71,16 +44,12 @@ class SerialExecutor:
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._used = False
 
-    def start(self) -> None:
-        """The first task does this too."""
-        if self._thread.ident is None:
-            self._thread.start()
-
     def is_current_thread(self) -> bool:
-        return self._thread.ident is not None and threading.current_thread() is self._thread
+        return threading.current_thread() is self._thread
 
     def submit(self, task: Callable[[], Any]) -> Future[Any]:
-        self.start()
+        if self._thread.ident is None:
+            self._thread.start()
         future: Future[Any] = Future()
         self._used = True
         self._tasks.put((future, task))
@@ -99,10 +68,10 @@ class SerialExecutor:
 
     def _run(self) -> None:
         while item := self._tasks.get():
-            _resolve(*item)
+            resolve(*item)
             del item
 
-    def close(self) -> None:
+    def close(self, *, wait: bool = True) -> None:
         if self._thread.is_alive() and not self.is_current_thread():
             self._tasks.put(None)
-            self._thread.join()
+            self._thread.join(None if wait else 0)

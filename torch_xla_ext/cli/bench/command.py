@@ -87,11 +87,12 @@ def main(args: argparse.Namespace) -> int:
     else:
         for count in [2] if args.targets else args.n:
             rows += _launch(job, CPU_NUM_DEVICES=str(count))
-        if args.targets and any(args.only in name for name in _ON_FOUR_RANKS):
-            rows += _launch(job | {"arrays_only": True}, CPU_NUM_DEVICES="4")
+        for name in _ON_FOUR_RANKS:
+            if args.targets and args.only in name:
+                rows += _launch(job | {"only": name}, CPU_NUM_DEVICES="4")
         for name, count in _LARGE_MODELS.items():
             if args.targets and args.only in name:  # Each in fresh ranks, for their memory.
-                rows += _launch(job | {"large_model": name}, CPU_NUM_DEVICES=str(count))
+                rows += _launch({"kind": "large model", "only": name}, CPU_NUM_DEVICES=str(count))
         if args.targets and args.only in "matmul-heavy step":
             rows.append(_matmul_target())
     failures = [row["failure"] for row in rows if "failure" in row]

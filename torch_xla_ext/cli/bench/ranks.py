@@ -62,11 +62,6 @@ def _sweep(clock: Clock, groups: dict[str, Any], sizes: Sequence[int], only: str
                 yield row | {"seconds": seconds, "algbw": algbw, "busbw": busbw}
 
 
-def _write(path: str, row: Row) -> None:
-    with open(path, "a") as rows:
-        print(json.dumps(row), file=rows)
-
-
 def _rank_main(_: int, job: dict[str, Any], path: str) -> None:
     dist.init_process_group("xlax")
     groups = {
@@ -74,22 +69,20 @@ def _rank_main(_: int, job: dict[str, Any], path: str) -> None:
         "xla": dist.new_group(backend="xla"),
         "gloo": dist.new_group(backend="gloo"),
     }
-    clock = Clock(groups["gloo"])
-    if "large_model" in job:
-        rows = large_models.measure(clock, job["large_model"])
+    clock, ranks = Clock(groups["gloo"]), dist.get_world_size()
+    if job["kind"] == "large model":
+        rows = large_models.measure(clock, job["only"])
     elif job["kind"] == "targets":
-        rows = targets.measure(clock, groups, job["only"], arrays_only="arrays_only" in job)
+        rows = targets.measure(clock, groups, job["only"])
     else:
         rows = _sweep(clock, groups, job["sizes"], job["only"])
     for row in rows:
         if torch_xla.runtime.local_ordinal() == 0:  # All ranks have the slowest one's times.
-            _write(path, row)
+            with open(path, "a") as file:
+                print(json.dumps(row), file=file)
             if row.get("backend", "xlax") == "xlax":
                 size = f", {size_text(row['bytes'])}" if "bytes" in row else ""
-                print(
-                    f"measured {row['call']}{size} on {dist.get_world_size()} ranks",
-                    file=sys.stderr,
-                )
+                print(f"measured {row['call']}{size} on {ranks} ranks", file=sys.stderr)
     dist.destroy_process_group()
 
 

@@ -1,11 +1,11 @@
 """The project's speed targets, each a ratio to a peer in the same run."""
 
-import contextlib
 import functools
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,6 @@ from torch_xla_ext.cli.bench.timing import Clock
 _Run = Callable[[], object]
 # Many short rounds, so that a noisy machine slows both sides alike.
 _RACE_SECONDS = 6
-_NO_REGION = contextlib.nullcontext
 _COPIES = "copy_ and .to(), with nothing in flight"
 _HELD = "all_reduce after a long computation, until it returns"
 _LIVE = "all_reduce, with 10,000 live tensors"
@@ -36,7 +35,7 @@ class _Race(NamedTuple):
     also: str | None = None  # What else of one call must not exceed the peer's.
 
 
-def training_step(group: Any, region: Callable[[], Any] = contextlib.nullcontext) -> _Run:
+def training_step(group: Any, region: Callable[[], Any] = nullcontext) -> _Run:
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
     net = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).to("xla")
@@ -131,7 +130,7 @@ def _races(groups: dict[str, Any]) -> Iterator[_Race]:
         return workloads.tensors(call, size, backend, groups.get(backend)).run
 
     def training(region: Callable[[], Any], backend: str) -> _Run:
-        return training_step(groups[backend], region if backend == "xlax" else _NO_REGION)
+        return training_step(groups[backend], region if backend == "xlax" else nullcontext)
 
     part, ranks = functools.partial, dist.get_world_size()
     for size in (256 << 10, 1 << 20, 4 << 20):
@@ -146,11 +145,11 @@ def _races(groups: dict[str, Any]) -> Iterator[_Race]:
     yield _Race("all_reduce, 4 MiB", part(moving, "all_reduce", 4 << 20), "xm", 1.05, 10)
     for call in ("scatter", "gather"):
         yield _Race(f"{call}, 4 MiB", part(moving, call, 4 << 20), "xla", 1.1, 10)
-    yield _Race("DDP step", part(training, _NO_REGION), "xla", 1.08, 3)
+    yield _Race("DDP step", part(training, nullcontext), "xla", 1.08, 3)
     yield _Race("DDP step in fused()", part(training, fused), "xla", 1.05, 3, "executions")
     yield _Race(
         "20 layers with isolated calls",
-        lambda side: _layers(_NO_REGION if side == "xlax" else fused),
+        lambda side: _layers(nullcontext if side == "xlax" else fused),
         *("fused()", 1.5, 2),
     )
 
@@ -167,15 +166,12 @@ def _run_race(clock: Clock, race: _Race) -> Iterator[Row]:
     yield target(race.name, race.peer, ours, theirs, race.limit)
 
 
-def measure(
-    clock: Clock, groups: dict[str, Any], only: str, *, arrays_only: bool = False
-) -> Iterator[Row]:
-    """With `arrays_only`, just the targets that are set for more than one rank count."""
+def measure(clock: Clock, groups: dict[str, Any], only: str) -> Iterator[Row]:
     for name, figure in [(_COPIES, _copy_cost), (_HELD, _held_share), (_LIVE, _live_tensors)]:
-        if only in name and not arrays_only:
+        if only in name:
             yield from figure(clock)
     for race in _races(groups):
-        if only in race.name and (race.name.endswith("ranks") or not arrays_only):
+        if only in race.name:
             yield from _run_race(clock, race)
 
 

@@ -29,7 +29,7 @@ OBJECT_CALL = "all_gather_object"
 @dataclasses.dataclass
 class Workload:
     run: Callable[[], object]  # Returns when the result is ready.
-    is_right: Callable[[], bool]  # After the first run.
+    is_right: Callable[[], bool]  # All ranks call it, after the first run.
 
 
 def bus_factor(call: str, ranks: int) -> float:
@@ -98,25 +98,14 @@ def tensors(call: str, size: int, backend: str, group: Any) -> Workload:
 
 
 def objects(make: Callable[[int], Any], backend: str, group: Any) -> Workload:
-    """Gathers `make(rank)`, which must give the same on every rank the first time."""
+    """Gathers `make(rank)`. For `is_right`, that must give the same on every rank."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    first: list[Any] = []
-    ran = False
 
-    def run() -> None:
-        nonlocal ran
-        gathered: list[Any] = [None] * ranks
+    def run() -> list[Any]:
         if backend == "mesh_reduce":
-            gathered = xm.mesh_reduce("bench", make(rank), list)
-        else:
-            dist.all_gather_object(gathered, make(rank), group)
-        if not ran:
-            first[:] = gathered
-        ran = True
+            return xm.mesh_reduce("bench", make(rank), list)
+        gathered: list[Any] = [None] * ranks
+        dist.all_gather_object(gathered, make(rank), group)
+        return gathered
 
-    def is_right() -> bool:
-        gathered = first[:]
-        first.clear()
-        return all(np.array_equal(item, make(r)) for r, item in enumerate(gathered))
-
-    return Workload(run, is_right)
+    return Workload(run, lambda: all(map(np.array_equal, run(), map(make, range(ranks)))))

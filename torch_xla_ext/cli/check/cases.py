@@ -30,18 +30,6 @@ class Case(NamedTuple):
     skip: str | None = None
 
 
-def _expect(actual: Any, expected: Any) -> None:
-    if actual != expected:
-        raise AssertionError(f"expected {expected!r:.120} but got {actual!r:.120}")
-
-
-def _tensors(names: Sequence[str], group: Any = None, **settings: Any) -> None:
-    """All calls come before any comparison, so a wrong value leaves the ranks in step."""
-    trials = [(name, t) for name in names for t in catalog.trials(name, group=group, **settings)]
-    for trial, outcome in [(trial, catalog.CALLS[name](trial).run()) for name, trial in trials]:
-        trial.verify(outcome)
-
-
 def _fused(names: Sequence[str]) -> None:
     trials = [(name, next(catalog.trials(name))) for name in names]
     with fused():
@@ -81,7 +69,8 @@ def _objects(call: str, size: int, group: Any = None) -> None:
         received = [None]
         dist.scatter_object_list(received, objects if is_root else None, root, group)
         objects = [objects[index]]
-    _expect(received, objects)
+    if received != objects:
+        raise AssertionError(f"expected {objects!r:.120} but got {received!r:.120}")
 
 
 def _barrier() -> None:
@@ -114,10 +103,10 @@ def _world(size: int) -> Iterator[Case]:
     for call in catalog.CALLS:
         for dtype in catalog.DTYPES:
             name = Name("world", call, str(dtype).removeprefix("torch."))
-            yield Case(name, functools.partial(_tensors, [call], dtype=dtype), _lacks(dtype))
+            yield Case(name, functools.partial(catalog.verify, call, dtype=dtype), _lacks(dtype))
     # A compiler picks other algorithms for large tensors than for a few elements.
     for call in catalog.LOWERED:
-        large = functools.partial(_tensors, [call], shape=(256, 256))
+        large = functools.partial(catalog.verify, call, shape=(256, 256))
         yield Case(Name("world", "large tensors", call), large)
     yield Case(Name("world", "barrier"), _barrier)
     for call in _OBJECT_CALLS:
@@ -151,7 +140,7 @@ def _groups(size: int, timeout: datetime.timedelta) -> Iterator[Case]:
         if call in _OBJECT_CALLS:
             _objects(call, _OBJECT_BYTES["40 KB"], group)
         else:
-            _tensors([call], group, **settings)
+            catalog.verify(call, group=group, **settings)
 
     for kind in members:
         if kind == "untiled":

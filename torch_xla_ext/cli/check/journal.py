@@ -45,11 +45,11 @@ class Job:
         with open(self.journal, "ab", buffering=0) as file:  # One write, so lines do not mix.
             file.write(json.dumps(event).encode() + b"\n")
 
-    def select(self, names: Sequence[Name], rank: int, **facts: Any) -> list[tuple[int, int]]:
+    def select(self, names: Sequence[Name], rank: int, ranks: int) -> list[tuple[int, int]]:
         """Announce the plan. Return each remaining case's number and its index in `names`."""
         chosen = [i for i, name in enumerate(names) if self.only.lower() in str(name).lower()]
         plan = [names[i] for i in chosen]
-        self.write("plan", rank=rank, pid=os.getpid(), names=plan, facts=facts)
+        self.write("plan", rank=rank, pid=os.getpid(), names=plan, ranks=ranks)
         return list(enumerate(chosen))[self.first :]
 
 

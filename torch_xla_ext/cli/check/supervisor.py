@@ -87,7 +87,7 @@ class Supervisor:
                 raise CannotCheck(event["error"])
             if event["kind"] == "plan":
                 self._pids[event["rank"]] = event["pid"]
-                self.ranks = event["facts"]["ranks"]
+                self.ranks = event["ranks"]
                 self.results = self.results or [Result(Name(*name)) for name in event["names"]]
             elif event["kind"] != "done":
                 self._events[event["case"]].append(event)

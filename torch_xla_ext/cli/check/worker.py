@@ -77,7 +77,7 @@ def _start_with_torchrun(job: Job) -> None:
     done = {event["case"] for event in events if event["kind"] == "done"}
     for number, name in enumerate(map(Name._make, plan["names"])):
         if number >= job.first and number not in done:
-            launch = partial(startup.launch, name, plan["facts"]["ranks"])
+            launch = partial(startup.launch, name, plan["ranks"])
             _run_here(job, number, launch, "under `xlax run`")
 
 

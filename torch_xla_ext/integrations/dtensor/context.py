@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from torch_xla_ext.device import when
@@ -38,14 +39,10 @@ def _positions(ranks: int, length: int) -> torch.Tensor:
     return torch.cat([runs[:ranks], runs[ranks:].flip(0)], 1)
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, sys.modules[_MODULE].DTensor)
-
-
 def _gathered(tensor: Any, mesh: Any) -> torch.Tensor:
     """All ranks' tokens, in the order of the ranks."""
     dim = tensor.dim() - 2
-    if not _is_dtensor(tensor):
+    if not isinstance(tensor, DTensor):
         return funcol.all_gather_tensor_autograd(tensor, dim, mesh)
     # Tensor parallel has split it too.
     own, placements = tensor.device_mesh, tensor.placements
@@ -59,7 +56,7 @@ def _gathered(tensor: Any, mesh: Any) -> torch.Tensor:
     shape = torch.Size((*tensor.shape[:dim], mesh.size() * tensor.shape[dim], tensor.shape[-1]))
     stride = torch.empty(shape, device="meta").stride()
     local = _gathered(tensor.to_local(), mesh)
-    return type(tensor).from_local(local, own, placements, shape=shape, stride=stride)
+    return DTensor.from_local(local, own, placements, shape=shape, stride=stride)
 
 
 def _attention(
@@ -93,8 +90,8 @@ def _attention(
                 "mask in `buffers`, with the dimension of its queries in `buffer_seq_dims`."
             )
         attn_mask = attn_mask.index_select(-1, _positions(ranks, length).flatten().to(query.device))
-    if attn_mask is not None and _is_dtensor(query):
-        attn_mask = type(query).from_local(attn_mask, query.device_mesh)
+    if attn_mask is not None and isinstance(query, DTensor):
+        attn_mask = DTensor.from_local(attn_mask, query.device_mesh)
     key, value = _gathered(key, mesh), _gathered(value, mesh)
     # The operator, since the function in `F` is this one.
     attend = torch.ops.aten.scaled_dot_product_attention.default

@@ -21,18 +21,13 @@ def _dtensor_kernel(target: str, replacement: Callable[..., Any]) -> None:
 
 
 def _mesh_of(name: str, *tensors: torch.Tensor | None) -> Any:
-    if not all(isinstance(x, DTensor) for x in tensors if x is not None):
-        if DTensor._op_dispatcher._allow_implicit_replication:
-            return next(x.device_mesh for x in tensors if isinstance(x, DTensor))
+    is_mixed = not all(isinstance(x, DTensor) for x in tensors if x is not None)
+    if is_mixed and not DTensor._op_dispatcher._allow_implicit_replication:
         raise RuntimeError(
             f"{name} got mixed torch.Tensor and DTensor. Make all of its tensors DTensors, with "
             "distribute_tensor or DTensor.from_local."
         )
     return next(x.device_mesh for x in tensors if isinstance(x, DTensor))
-
-
-def _placements(tensor: torch.Tensor, mesh: Any) -> Any:
-    return tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
 
 
 def _shard(tensor: torch.Tensor | None, mesh: Any, dims: list[int | None]) -> Any:
@@ -62,7 +57,8 @@ def _joined(local: torch.Tensor, mesh: Any, dims: list[int | None], shape: Any) 
 
 def _split_dims(tensor: torch.Tensor, mesh: Any, whole: int) -> list[int | None]:
     """Where the tensor is sharded, counted from the end, but for its last `whole` dimensions."""
-    dims = [p.dim - tensor.dim() if type(p) is Shard else 0 for p in _placements(tensor, mesh)]
+    placements = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
+    dims = [p.dim - tensor.dim() if type(p) is Shard else 0 for p in placements]
     return [dim if dim < -whole and tensor.shape[dim] > 1 else None for dim in dims]
 
 
