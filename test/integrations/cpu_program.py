@@ -333,6 +333,18 @@ def saved_files(rank):
 
 
 @PROBES.append
+def habits(rank):
+    weight = torch.nn.Parameter(torch.rand(2, generator=torch.Generator().manual_seed(0)))
+    for name in ("Adagrad", "Adam", "SGD", "Adamax", "NAdam", "RAdam"):
+        options = {"fused": True} if name in ("Adagrad", "Adam", "SGD") else {}
+        weight.square().sum().backward()
+        getattr(torch.optim, name)([weight], **options).step()
+    torch.save(torch.ones(1, dtype=torch.uint16), file := io.BytesIO())
+    with torch.inference_mode():
+        return (weight * 2).tolist(), torch.load(io.BytesIO(file.getvalue()))
+
+
+@PROBES.append
 def precision_flags(rank):
     torch.set_float32_matmul_precision("high")
     seen = [torch.get_float32_matmul_precision()]

@@ -13,7 +13,12 @@ pytestmark = pytest.mark.quick
 OUT_OF_REACH = {
     # A class and a module, which are not called. The probes compare their effects.
     "torch.nn:GRU",
+    "torch:Generator",
     "torch:_register_device_module",
+    # Where these act, torch alone raises.
+    "torch:ops.aten._pin_memory.default",
+    "torch.serialization:register_package",
+    "torch._utils:_rebuild_device_tensor_from_cpu_tensor",
     # The dispatcher sends only a copy that involves an XLA tensor here.
     "torch:ops.aten._copy_from.default",
     "torch:ops.aten._to_cpu.default",

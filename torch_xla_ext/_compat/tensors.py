@@ -52,3 +52,12 @@ def float32_precisions() -> tuple[str, str]:
         allows = [torch._C._get_cublas_allow_tf32(), torch._C._get_cudnn_allow_tf32()]
         lowered = torch.get_float32_matmul_precision()
     return lowered if allows[0] else "highest", "high" if allows[1] else "highest"
+
+
+def map_location() -> Any:
+    """That of the `torch.load` which is reading a zip file on this thread."""
+    return torch.serialization._serialization_tls.map_location
+
+
+def generator_address(generator: Any) -> int:
+    return generator._cdata

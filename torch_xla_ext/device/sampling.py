@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from torch_xla_ext._compat import autograd
 from torch_xla_ext._compat.autograd import DispatchKey
-from torch_xla_ext.device import when
+from torch_xla_ext.device import generators, when
 from torch_xla_ext.device.operators.dtypes import HALVES
 from torch_xla_ext.device.operators.kernels import correct_each, functionalized
 from torch_xla_ext.device.random import follower
@@ -54,11 +54,15 @@ def _draws(names: str, why: str) -> Callable[[_Kernel], _Kernel]:
     def declare(function: _Kernel) -> _Kernel:
         @correct_each(names, why)
         def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("generator") is not None or isinstance(args[-1], torch.Generator):
-                return _on_cpu(operator, *args, **kwargs)  # torch has no generators for XLA.
-            kwargs.pop("generator", None)
-            follower.before_use()
-            return function(*args, **kwargs)
+            if isinstance(args[-1], torch.Generator):
+                args, kwargs["generator"] = args[:-1], args[-1]
+            if (generator := kwargs.pop("generator", None)) is None:
+                follower.before_use()
+                return function(*args, **kwargs)
+            if current_rank().scheduler.recording or not generators.is_on_device(generator):
+                return _on_cpu(operator, *args, **kwargs, generator=generator)
+            with generators.drawing_from(generator):
+                return function(*args, **kwargs)
 
         return function
 

@@ -50,6 +50,12 @@ def wrap(target: str, replacement: Callable[..., Any]) -> None:
     setattr(pkgutil.resolve_name(owner), name, wrapper)
 
 
+def assign(target: str, value: Any) -> None:
+    """Put `value` itself in the place of a module's attribute."""
+    owner, _, name = target.partition(":")
+    setattr(pkgutil.resolve_name(owner), name, value)
+
+
 def hook(target: str, replacement: Callable[..., Any]) -> None:
     """Hand `replacement` to a function that the package offers for registering hooks."""
     pkgutil.resolve_name(target)(replacement)

@@ -77,12 +77,14 @@ def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
     _register(operator, kernel, "BackendSelect")
 
 
-@for_key("AutogradXLA")
-def autograd_kernel(target: str, replacement: Callable[..., Any]) -> None:
-    """Make XLA tensors reach `replacement(...)`, which must record its own gradient."""
-
+def _plain_kernel(key: str, target: str, replacement: Callable[..., Any]) -> None:
     @opaque
     def kernel(_keys: Any, *args: Any, **kwargs: Any) -> Any:
         return replacement(*args, **kwargs)
 
-    _register(pkgutil.resolve_name(target), kernel, "AutogradXLA")
+    _register(pkgutil.resolve_name(target), kernel, key)
+
+
+# Make XLA tensors reach `replacement(...)`, which must record its own gradient.
+autograd_kernel = for_key("AutogradXLA")(functools.partial(_plain_kernel, "AutogradXLA"))
+cpu_kernel = for_key("CPU")(functools.partial(_plain_kernel, "CPU"))

@@ -1,17 +1,10 @@
 """Gives back the parts of `torch.nn` that importing torch_xla replaces, for CPU tensors too."""
 
 import pkgutil
-from collections.abc import Callable
-from typing import Any
 
 from torch_xla_ext.device import when
+from torch_xla_ext.patching.installers import assign
 from torch_xla_ext.patching.registry import patch
-
-
-def _assign(target: str, value: Callable[..., Any]) -> None:
-    owner, _, name = target.partition(":")
-    setattr(pkgutil.resolve_name(owner), name, value)
-
 
 for _target, _original, _why in [
     (
@@ -26,4 +19,4 @@ for _target, _original, _why in [
     ),
 ]:
     _value = pkgutil.resolve_name(_original)
-    patch(_target, when.IMPORT_TORCH_XLA, _why, how=_assign, taker=_value)(_value)
+    patch(_target, when.IMPORT_TORCH_XLA, _why, how=assign, taker=_value)(_value)

@@ -1,9 +1,8 @@
-"""DDP, ZeRO and pipelines on XLA tensors."""
+"""DDP and pipelines on XLA tensors."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import xla
@@ -63,21 +62,3 @@ def _start_ddp(original: _Original, ddp: Any, parameters: Any, *args: Any, **kwa
             "the variable, or average the gradients yourself with dist.all_reduce."
         )
     return original(ddp, parameters, *args, **kwargs)
-
-
-@patch(
-    "torch.distributed.optim.zero_redundancy_optimizer:_broadcast_object",
-    when.FIRST_GROUP,
-    'ZeRO loads its peers\' state with `map_location="xla"`, which torch lacks',
-    "obj src_rank group device",
-    "load",
-    on_import=True,
-)
-def _broadcast_state(
-    original: _Original, obj: Any, src_rank: int, group: Any = None, device: Any = "cpu"
-) -> Any:
-    """An XLA tensor is saved as CPU storage and a device, so it comes back on XLA all the same."""
-    on_xla = torch.device(device).type == "xla"
-    if on_xla and isinstance(group or dist.group.WORLD, ProcessGroupXlax):
-        device = "cpu"
-    return original(obj, src_rank, group, torch.device(device))
