@@ -1,7 +1,14 @@
 """Importing this makes accelerate, and so transformers' Trainer, use xlax on XLA devices."""
 
-from torch_xla_ext.integrations.accelerate import install as _install
+from torch_xla_ext.integrations import accelerate as _accelerate
+from torch_xla_ext.integrations import transformers as _transformers
+from torch_xla_ext.integrations.autoload import register as _register
+from torch_xla_ext.utils.versions import require_supported_torch as _require_supported_torch
 
 __all__: list[str] = []
 
-_install()
+if _accelerate.runs_on_xla():
+    _require_supported_torch()
+    _register()
+    _accelerate.install()
+    _transformers.install()

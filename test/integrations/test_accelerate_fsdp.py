@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -29,6 +30,12 @@ from harness import on_shared_ranks, shared_dir
 slow = pytest.mark.slow
 # accelerate notes in the environment that FSDP is on.
 own_environment = mock.patch.dict(os.environ)
+
+
+def cannot_resume(accelerator):
+    """accelerate 1.10 would leave the optimizer's state empty, on any device."""
+    is_sharded = accelerator.state.fsdp_plugin.state_dict_type.name == "SHARDED_STATE_DICT"
+    return is_sharded and accelerate.__version__.startswith("1.10.")
 
 
 def sharding(mixed_precision=None, **options):
@@ -82,6 +89,10 @@ def test_accelerate_trains_resumes_and_exports(rank, world, device, options):
 
     accelerator = sharding(**options)
     parts = prepared(accelerator, llama(1))
+    if cannot_resume(accelerator):
+        with pytest.raises(ImportError, match="load_fsdp_optimizer cannot run on XLA"):
+            accelerator.load_state(shared_dir() / "state")
+        return
     accelerator.load_state(shared_dir() / "state")
     step(accelerator, *parts)
     same_weights(whole(parts[0]), expected := trained_alone(llama(), 2))
@@ -110,8 +121,9 @@ def test_bf16_keeps_float32_shards(rank, world):
 def test_what_cannot_be_sharded(rank, world):
     with pytest.raises(ValueError, match="11 of its parameters are not the model's"):
         sharding().prepare(llama(), adamw(llama()))
-    with pytest.warns(UserWarning, match="FSDP version 1 does not run on XLA"):
-        assert sharding(fsdp_version=1).distributed_type == DistributedType.XLA
+    with pytest.raises(NotImplementedError, match=r"FSDP version 1 does not run on XLA. Use FSDP2"):
+        sharding(fsdp_version=1)
+    assert start(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2)).is_fsdp2
 
 
 def sharding_trainer(model, kind="FULL_STATE_DICT", **changes):
@@ -136,6 +148,10 @@ def test_trainer_trains_resumes_and_evaluates(rank, world, kind):
 
     second = sharding_trainer(llama(1), kind, max_steps=6, save_steps=100)
     second.add_callback(costs := Costs())
+    if cannot_resume(second.accelerator):
+        with pytest.raises(ImportError, match="load_fsdp_optimizer cannot run on XLA"):
+            second.train(str(shared_dir() / "out/checkpoint-2"))
+        return
     second.train(str(shared_dir() / "out/checkpoint-2"))
     same_weights(whole(second.model), expected := trained_alone(llama(), 6))
     assert costs.compiles == 0, costs.marks

@@ -221,6 +221,8 @@ def test_saving_needs_only_one_rank(rank, world):
 def test_the_users_own_rendezvous_still_works(rank, world):
     Trainer(classifier(), patched_arguments(world))
     assert xm.rendezvous("own", bytes([rank])) == [b"\0", b"\1"]
+    assert (xm.rendezvous("one", b"a") if rank else xm.rendezvous("one")) == [b"", b"a"]
+    assert xm.mesh_reduce("sum", torch.tensor(rank + 1, device="xla"), sum) == 3
 
 
 @on_ranks(backend=None, by_ordinal=True)

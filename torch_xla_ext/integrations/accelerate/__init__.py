@@ -1,14 +1,13 @@
-"""accelerate, and transformers' Trainer on top of it."""
+"""accelerate's state, collectives, loaders, gradients and checkpoints."""
 
-from torch_xla_ext.integrations import autoload
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.patching.registry import SUPPORTED, supports
-from torch_xla_ext.utils import versions
 
 supports("1.10 to 1.16", "accelerate")
 
 
-def install() -> None:
+def runs_on_xla() -> bool:
+    """With USE_TORCH_XLA=0, accelerate never starts on XLA. Otherwise it always does."""
     try:
         from accelerate.utils import is_torch_xla_available
     except ModuleNotFoundError as error:
@@ -19,25 +18,17 @@ def install() -> None:
             "so run `pip install accelerate`.",
             name="accelerate",
         ) from None
-    # With USE_TORCH_XLA=0, accelerate never starts on XLA. Otherwise it always does.
-    if not is_torch_xla_available():
-        return
-    versions.require_supported_torch()
-    autoload.register()
+    return bool(is_torch_xla_available())
+
+
+def install() -> None:
     from torch_xla_ext.device import startup
     from torch_xla_ext.device.when import XLAX_JOB
     from torch_xla_ext.integrations.accelerate import (  # noqa: F401
-        barriers,
-        checkpoints,
-        fsdp,
         loader,
         operations,
         optimizers,
-        precision,
-        saving,
-        trainer,
-        trainer_checkpoints,
-        trainer_seeds,
+        start,
         training,
     )
 

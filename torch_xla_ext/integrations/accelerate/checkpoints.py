@@ -1,20 +1,23 @@
 """Makes accelerate write from XLA the files that it writes from a GPU, and read them back."""
 
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch_xla
 import torch_xla.core.xla_model as xm
+from accelerate import PartialState
 from accelerate.utils import RNG_STATE_NAME, clean_state_dict_for_safetensors, load
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.integrations.accelerate import shared_seed, when
+from torch_xla_ext.device.reads import READS_FIRST, require_readable
+from torch_xla_ext.integrations.accelerate import fsdp, shared_seed, when
 from torch_xla_ext.patching.registry import patch
 
 _Original = Callable[..., Any]
+_ACCELERATOR = "accelerate.accelerator:Accelerator"
 _SAVE = "accelerate.utils.other:save"
 
 
@@ -53,35 +56,44 @@ def _save(
 
 
 @patch(
-    "accelerate.checkpointing:save_accelerator_state",
+    f"{_ACCELERATOR}.save_state",
     when.ACCELERATE,
-    "Also saves the seed of DTensors' random values",
-    "output_dir model_states optimizers schedulers dataloaders process_index",
-    "get_rng_state",
+    READS_FIRST,
+    "self output_dir",
+    "_models _optimizers automatic_checkpoint_naming wait_for_everyone",
 )
-def _save_state(original: _Original, *args: Any, **kwargs: Any) -> Any:
-    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-    folder = original(*args, **kwargs)
-    shared_seed.save(arguments["output_dir"], arguments["process_index"])
-    return folder
+def _save_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A hook would come too late, after accelerate has deleted the oldest checkpoint."""
+    if fsdp.is_on():  # As accelerate does for XLA, so that the saved seed is the next step's.
+        torch_xla.sync()
+    weights = [[*model.parameters(), *model.buffers()] for model in self._models]
+    require_readable([weights, [list(each.state.values()) for each in self._optimizers]])
+    if self.project_configuration.automatic_checkpoint_naming:
+        self.wait_for_everyone()  # accelerate's own barrier also comes after that.
+    return original(self, *args, **kwargs)
 
 
-@patch(
-    "accelerate.checkpointing:load_accelerator_state",
-    when.ACCELERATE,
-    'Restores the device\'s seed, and reads to the host even with `map_location="on_device"`',
-    "input_dir models optimizers schedulers dataloaders process_index scaler map_location",
-    "load_state_dict",
-)
+@patch(f"{_ACCELERATOR}.save_model", when.ACCELERATE, READS_FIRST, "self model save_directory")
+def _save_model(original: _Original, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    require_readable([*model.parameters(), *model.buffers()])
+    return original(self, model, *args, **kwargs)
+
+
+@patch(f"{_ACCELERATOR}.load_state", when.ACCELERATE, "Reads to the host", "self input_dir")
 def _load_state(original: _Original, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    if call.arguments.get("map_location") == "on_device":
-        call.arguments["map_location"] = "cpu"  # `load_state_dict` copies to the device.
-    attributes = original(*call.args, **call.kwargs)
+    if kwargs.get("map_location") == "on_device":
+        kwargs["map_location"] = "cpu"  # `load_state_dict` copies to the device.
+    return original(*args, **kwargs)
+
+
+def save_seeds(_models: Any, _weights: Any, folder: str) -> None:
+    shared_seed.save(folder, PartialState().process_index)
+
+
+def load_seeds(_models: Any, folder: str) -> None:
+    rank = PartialState().process_index
     # accelerate 1.10 gives up in silence before it comes to this seed, if there is no GPU.
-    folder, rank = call.arguments["input_dir"], call.arguments["process_index"]
     path = Path(folder, f"{RNG_STATE_NAME}_{rank}.pkl")
     if path.exists() and (seed := load(path).get("xm_seed")) is not None:
         xm.set_rng_state(seed)
     shared_seed.load(folder, rank)
-    return attributes

@@ -4,17 +4,12 @@ The `Accelerator` then says `DistributedType.FSDP`, which selects its code for s
 checkpoints. `PartialState` still says XLA, which keeps collectives and loaders on xlax.
 """
 
-import inspect
-import sys
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
-from accelerate.utils import OPTIMIZER_NAME
 
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.patching.registry import patch
@@ -31,17 +26,19 @@ def start_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> No
     is_first = "_mixed_precision" not in self._shared_state
     original(self, *args, **kwargs)
     plugin = kwargs.get("fsdp_plugin")
-    if is_first and plugin is not None and self.num_processes > 1:
-        if plugin.fsdp_version == 2:
+    if plugin is not None and self.num_processes > 1:
+        if plugin.fsdp_version != 2:
+            if is_first:  # A notebook's next attempt must find no state.
+                self._reset_state()
+            raise NotImplementedError(
+                f"FSDP version {plugin.fsdp_version} does not run on XLA. Use FSDP2: pass "
+                "fsdp_version=2, or set FSDP_VERSION=2. For a model in torch_xla's own FSDP, leave "
+                "out the plugin and unset ACCELERATE_USE_FSDP."
+            )
+        if is_first:
             if self.mixed_precision != "no":
                 plugin.set_mixed_precision(self.mixed_precision)
             self.fsdp_plugin = plugin
-        else:
-            warnings.warn(
-                f"FSDP version {plugin.fsdp_version} does not run on XLA, so accelerate will not "
-                "shard the model. Pass fsdp_version=2, or set FSDP_VERSION=2.",
-                stacklevel=1,
-            )
     if is_on():  # Each new handle on the state copies PartialState's type again.
         self.distributed_type = DistributedType.FSDP
 
@@ -78,39 +75,11 @@ def _prepare(original: _Original, self: Any, *given: Any) -> Any:
     return prepared
 
 
-@patch(
+patch(
     "accelerate.utils.fsdp_utils:load_fsdp_optimizer",
     when.ACCELERATE,
-    "Loads a sharded optimizer's state, which accelerate 1.10 leaves empty in silence",
-    "fsdp_plugin accelerator optimizer model input_dir optimizer_index",
-    "set_optimizer_state_dict",
+    "Not changed, only checked: accelerate 1.10 would leave a sharded optimizer's state empty",
+    "fsdp_plugin",
+    "get_optimizer_state_dict",
+    concerns=lambda fsdp_plugin, *_, **__: fsdp_plugin.state_dict_type.name != "FULL_STATE_DICT",
 )
-def _load_optimizer(original: Any, *args: Any, **kwargs: Any) -> None:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    call.apply_defaults()
-    plugin, accelerator, optimizer, model, folder, index, *_ = call.args
-    # It must ask for the state by the names under which it was saved, as later releases do.
-    asks_by_name = "get_optimizer_state_dict" in original.__code__.co_names
-    if asks_by_name or plugin.state_dict_type.name == "FULL_STATE_DICT":
-        original(*args, **kwargs)
-        return
-    from torch.distributed.checkpoint import load, state_dict
-
-    accelerator.wait_for_everyone()
-    optimizer = getattr(optimizer, "optimizer", optimizer)
-    state = {"optimizer": state_dict.get_optimizer_state_dict(model, optimizer)}
-    load(state, checkpoint_id=Path(folder, f"{OPTIMIZER_NAME}_{index}"))
-    state_dict.set_optimizer_state_dict(model, optimizer, state["optimizer"])
-
-
-@patch(
-    "transformers.training_args:TrainingArguments.parallel_mode.fget",
-    when.TRAINER,
-    "Says `DISTRIBUTED` under FSDP2, without which `Trainer` refuses `fsdp`",
-    "self",
-    "TPU DISTRIBUTED",
-    concerns=lambda self: is_on(),
-)
-def _parallel_mode(original: _Original, self: Any) -> Any:
-    modes = sys.modules["transformers.training_args"].ParallelMode
-    return modes.DISTRIBUTED if is_on() else original(self)

@@ -5,7 +5,9 @@ describes a batch that the script has not reached, and no collective can run. So
 places: accelerate's loader runs on the script's thread, and draws on a prefetched DataLoader.
 """
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +20,7 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.integrations.accelerate import when
-from torch_xla_ext.patching.installers import add_getattr, replaced
+from torch_xla_ext.patching.installers import replaced
 from torch_xla_ext.patching.registry import patch
 from torch_xla_ext.utils import trees
 from torch_xla_ext.utils.prefetched_loader import PrefetchedLoader
@@ -27,6 +29,10 @@ _Original = Callable[..., Any]
 _END = object()
 _MODULE = "accelerate.data_loader"
 _PREPARE = f"{_MODULE}:prepare_data_loader"
+_WHY = (
+    "Sets `distributed_type` aside for the call, to get the loader of other devices. While that "
+    "one yields a batch, its `base_dataloader` is a stand-in that loads ahead"
+)
 _RELIED_ON = "Not changed, only checked: the prepared loader relies on its form"
 
 
@@ -50,113 +56,78 @@ def _prepare_for_accelerator(
     return original(self, data_loader, device_placement, *args, **kwargs)
 
 
-@patch(
-    _PREPARE,
-    when.ACCELERATE,
-    "Shards the loader as on other devices",
-    "dataloader device",
-    "PartialState XLA MpDeviceLoaderWrapper DataLoaderShard DataLoaderDispatcher",
-)
-def _prepare(
-    original: _Original,
-    dataloader: Any,
-    device: torch.device | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    state = PartialState()
-    # The XLA branch would overwrite the user's shuffle generator. The state is thread-local.
-    with replaced(state, "distributed_type", DistributedType.MULTI_CPU):
-        prepared = original(dataloader, None, *args, **kwargs)
-    return MpDeviceLoaderWrapper(prepared, device or state.device)
+class _Loader(MpDeviceLoaderWrapper):
+    """What a script gets. Trainer needs this base class under SPMD."""
 
+    def __init__(self, dataloader: Any, device: torch.device) -> None:
+        MpDeviceLoader.__init__(self, dataloader, device)  # The wrapper would take its generators.
+        self.device = device
 
-@patch(
-    f"{_MODULE}:MpDeviceLoaderWrapper.__init__",
-    when.ACCELERATE,
-    "Leaves the random generators to accelerate's own loader",
-    "self dataloader device",
-    "rng_types",
-    feature=_PREPARE,
-)
-def _wrap(original: _Original, self: Any, dataloader: Any, device: torch.device) -> None:
-    MpDeviceLoader.__init__(self, dataloader, device)
-    self.device = device
+    def __getattr__(self, name: str) -> Any:
+        """`dataset`, `state_dict` and the rest, which `save_state` needs."""
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.dataloader, name)
 
-
-@patch(
-    f"{_MODULE}:MpDeviceLoaderWrapper.__iter__",
-    when.ACCELERATE,
-    "Prefetches beneath accelerate's loader, so that it knows which batch is the last",
-    "self",
-    "synchronize_rng_states",
-    feature=_PREPARE,
-)
-def _iterate(original: _Original, self: Any) -> Iterator[Any]:
-    inner, sharding = self.dataloader, xla.input_sharding(self)
-    send = functools.partial(
-        xm.send_cpu_data_to_device, device=self.device, input_sharding=sharding
-    )
-
-    def upload(batch: Any) -> Any:
-        if isinstance(inner, DataLoaderDispatcher):  # It joins batches on the host first.
+    def _upload(self, batch: Any) -> Any:
+        if isinstance(self.dataloader, DataLoaderDispatcher):  # It joins batches on the host first.
             return batch
-        return trees.upload(batch, send)
+        where = {"device": self.device, "input_sharding": xla.input_sharding(self)}
+        return trees.upload(batch, functools.partial(xm.send_cpu_data_to_device, **where))
 
-    # Persistent workers have one iterator for all passes, which an unfinished one must let go of.
-    if inner.persistent_workers and (unfinished := vars(self).get("_prefetcher")):
-        unfinished.close()
-    # Each rank keeps a slice of such a stream, so all must see one order, whenever it shuffles.
-    sliced = isinstance(inner.dataset, IterableDatasetShard) and inner.num_workers == 0
-    prefetcher = self._prefetcher = PrefetchedLoader(
-        inner.base_dataloader, upload, threaded=not sliced
-    )
-    steps, started = iter(inner), False
-    try:
-        while True:
-            torch_xla.sync()
-            with replaced(inner, "base_dataloader", prefetcher):
-                batch = next(steps, _END)
-            if batch is _END:
-                break
-            if not started:  # Make `active_dataloader` the object that the script holds.
-                inner.gradient_state._add_dataloader(self)
-                started = True
-            yield trees.move_rest(batch, self.device)
-        inner.gradient_state._remove_dataloader(self)
-    finally:
-        prefetcher.close()
-        if vars(self).get("_prefetcher") is prefetcher:
-            del self._prefetcher
-
-
-@patch(
-    f"{_MODULE}:MpDeviceLoaderWrapper",
-    when.ACCELERATE,
-    "Gives it `dataset`, `state_dict` and the rest, which `save_state` needs",
-    how=add_getattr,
-    feature=_PREPARE,
-)
-def _forward(self: Any, name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-    return getattr(self.dataloader, name)
+    def __iter__(self) -> Iterator[Any]:
+        inner = self.dataloader
+        # Persistent workers have one iterator for all passes, which an unfinished one must let go.
+        if inner.persistent_workers and (unfinished := vars(self).get("_prefetcher")):
+            unfinished.close()
+        # Each rank keeps a slice of such a stream, so all must see one order, whenever it shuffles.
+        sliced = isinstance(inner.dataset, IterableDatasetShard) and inner.num_workers == 0
+        ahead = self._prefetcher = PrefetchedLoader(inner.base_dataloader, self._upload, not sliced)
+        steps = iter(inner)
+        try:
+            for position in itertools.count():
+                torch_xla.sync()
+                with replaced(inner, "base_dataloader", ahead):
+                    batch = next(steps, _END)
+                if batch is _END:
+                    break
+                if position == 0:  # Make `active_dataloader` the object that the script holds.
+                    inner.gradient_state._add_dataloader(self)
+                yield trees.move_rest(batch, self.device)
+            if position:
+                inner.gradient_state._remove_dataloader(self)
+        finally:
+            ahead.close()
+            if vars(self).get("_prefetcher") is ahead:
+                del self._prefetcher
 
 
-for _name in ("DataLoaderShard", "DataLoaderDispatcher"):
-    patch(
-        f"{_MODULE}:{_name}.__iter__",
-        when.ACCELERATE,
-        _RELIED_ON,
-        "self",
-        "base_dataloader end_of_dataloader",
-        feature=_PREPARE,
-    )
-for _name in ("_add_dataloader", "_remove_dataloader"):
-    patch(
-        f"accelerate.state:GradientState.{_name}",
-        when.ACCELERATE,
-        _RELIED_ON,
-        "self dataloader",
-        feature=_PREPARE,
-    )
+def _as_off_xla() -> contextlib.AbstractContextManager[None]:
+    """The XLA branches would overwrite the user's shuffle generator. The state is thread-local."""
+    return replaced(PartialState(), "distributed_type", DistributedType.MULTI_CPU)
+
+
+@patch(_PREPARE, when.ACCELERATE, _WHY, "dataloader device", "XLA DataLoaderShard")
+def _prepare(
+    original: _Original, dataloader: Any, device: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    with _as_off_xla():
+        prepared = original(dataloader, None, *args, **kwargs)
+    return _Loader(prepared, device or PartialState().device)
+
+
+@patch(f"{_MODULE}:skip_first_batches", when.ACCELERATE, _WHY, "dataloader num_batches", "XLA")
+def _skip(original: _Original, dataloader: Any, num_batches: int = 0) -> Any:
+    with _as_off_xla():
+        if not isinstance(dataloader, MpDeviceLoaderWrapper):
+            return original(dataloader, num_batches)
+        return _Loader(original(dataloader.dataloader, num_batches), dataloader.device)
+
+
+for _target, _names in {
+    f"{_MODULE}:DataLoaderShard.__iter__": "base_dataloader end_of_dataloader",
+    f"{_MODULE}:DataLoaderDispatcher.__iter__": "base_dataloader end_of_dataloader",
+    "accelerate.state:GradientState._add_dataloader": "dataloader_references",
+    "accelerate.state:GradientState._remove_dataloader": "dataloader_references",
+}.items():
+    patch(_target, when.ACCELERATE, _RELIED_ON, "self", _names, feature=_PREPARE)

@@ -1,7 +1,6 @@
 """accelerate's collectives, on the xlax group. Each result is on the device of its input."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.accelerate.state import alone, group
 from torch_xla_ext.patching.registry import patch
 from torch_xla_ext.schedule.rank import current_rank
+from torch_xla_ext.schedule.scheduler import Tracing
 
 _Original = Callable[..., Any]
 _MODULE = "accelerate.utils.operations"
@@ -21,38 +21,20 @@ _WHY = "Runs in the xlax group, with the results that it has on GPUs"
 # A gather that is made of a sum sends one copy for each rank, so only small tensors take that way.
 _SMALL = 1024
 _SUMMED = (torch.float32, torch.bfloat16, torch.int32, torch.int64)
-_in_step = False
 
 
-@contextlib.contextmanager
-def training_step() -> Iterator[None]:
-    """In this block small gathers and reductions join the graph, which its end launches.
-
-    By itself, a gather launches the pending graph and then a program of its own.
-    """
-    global _in_step
-    before, _in_step = _in_step, True
-    try:
-        with current_rank().scheduler.region():
-            yield
-    finally:
-        _in_step = before
+def _declare(name: str, parameters: str, names: str) -> Callable[[Any], Any]:
+    feature = f"{_MODULE}:{name.removeprefix('_tpu_')}"
+    return patch(f"{_MODULE}:{name}", when.ACCELERATE, _WHY, parameters, names, feature=feature)
 
 
 def _gathers_by_sum(part: torch.Tensor) -> bool:
-    """Only an all-reduce may join a graph that can differ between ranks."""
+    """In a region such as Trainer's step, an all-reduce joins the graph. A gather would cut it."""
     fits = xla.holds(part) and part.dtype in _SUMMED and 0 < part.numel() <= _SMALL
-    return _in_step and fits and not current_rank().scheduler.traces_alike()
+    return fits and current_rank().scheduler.tracing() is Tracing.BOUNDED
 
 
-@patch(
-    f"{_MODULE}:_tpu_gather",
-    when.ACCELERATE,
-    _WHY,
-    "tensor",
-    "xm all_gather",
-    feature=f"{_MODULE}:gather",
-)
+@_declare("_tpu_gather", "tensor", "xm all_gather")
 def _gather_tensors(original: _Original, tensor: Any) -> Any:
     def join(part: torch.Tensor) -> torch.Tensor:
         part = part.detach() if part.ndim else part.detach()[None]
@@ -70,14 +52,7 @@ def _gather_tensors(original: _Original, tensor: Any) -> Any:
     return recursively_apply(join, tensor, error_on_other_type=True)
 
 
-@patch(
-    f"{_MODULE}:_tpu_broadcast",
-    when.ACCELERATE,
-    _WHY,
-    "tensor src name",
-    "mesh_reduce",
-    feature=f"{_MODULE}:broadcast",
-)
+@_declare("_tpu_broadcast", "tensor src name", "mesh_reduce")
 def _broadcast(original: _Original, tensor: Any, src: int = 0, name: str = "") -> Any:
     def broadcast(part: torch.Tensor) -> torch.Tensor:
         if not alone():
@@ -87,7 +62,7 @@ def _broadcast(original: _Original, tensor: Any, src: int = 0, name: str = "") -
     return recursively_apply(broadcast, tensor, error_on_other_type=True)
 
 
-@patch(f"{_MODULE}:reduce", when.ACCELERATE, _WHY, "tensor reduction scale", "XLA all_reduce")
+@_declare("reduce", "tensor reduction scale", "XLA all_reduce")
 def _reduce(original: _Original, tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
     def reduce(part: torch.Tensor) -> torch.Tensor:
         total = part.clone()
@@ -101,7 +76,7 @@ def _reduce(original: _Original, tensor: Any, reduction: str = "mean", scale: fl
     return recursively_apply(reduce, tensor, error_on_other_type=True)
 
 
-@patch(f"{_MODULE}:gather_object", when.ACCELERATE, _WHY, "object", "XLA NotImplementedError")
+@_declare("gather_object", "object", "XLA NotImplementedError")
 def _gather_object(original: _Original, object: Any) -> Any:
     if alone():
         return object
@@ -110,13 +85,7 @@ def _gather_object(original: _Original, object: Any) -> Any:
     return [item for share in shares for item in share]
 
 
-@patch(
-    f"{_MODULE}:broadcast_object_list",
-    when.ACCELERATE,
-    _WHY,
-    "object_list from_process",
-    "XLA mesh_reduce",
-)
+@_declare("broadcast_object_list", "object_list from_process", "XLA mesh_reduce")
 def _broadcast_object_list(original: _Original, object_list: Any, from_process: int = 0) -> Any:
     if not alone():
         dist.broadcast_object_list(object_list, from_process, group())

@@ -12,27 +12,33 @@ from accelerate.state import PartialState
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.options import NAME
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import Rank, current_rank
 
-# What the script last gave in `InitProcessGroupKwargs`.
-_settings: dict[str, Any] = {}
 # Read now, since a script may set these itself before it starts accelerate.
 _was_given_address = {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-# Our group under a default group of another backend, which the script created itself.
-_beside: dict[dist.ProcessGroup | None, dist.ProcessGroup] = {}
+
+
+class _Groups:
+    def __init__(self, _rank: Rank) -> None:
+        self.settings: dict[str, Any] = {}  # What the script last gave in `InitProcessGroupKwargs`.
+        # Ours, under a default group of another backend, which the script created itself.
+        self.beside: dict[Any, dist.ProcessGroup] = {}
 
 
 def group() -> Any:
     """The xlax group of all ranks. It is created anew if `end_training()` has destroyed it."""
+    groups = current_rank().part(_Groups)
     if not dist.is_initialized():
         # With xla://, ranks follow the XLA ordinals, by which Trainer chooses who saves.
-        dist.init_process_group(NAME, **{"init_method": "xla://", **_settings})
+        dist.init_process_group(NAME, **{"init_method": "xla://", **groups.settings})
     world = dist.group.WORLD
     if dist.get_backend() == NAME:
         return world
-    if world not in _beside:
-        _beside.clear()
-        _beside[world] = dist.new_group(backend=NAME, timeout=_settings.get("timeout"))
-    return _beside[world]
+    if world not in groups.beside:
+        groups.beside = {
+            world: dist.new_group(backend=NAME, timeout=groups.settings.get("timeout"))
+        }
+    return groups.beside[world]
 
 
 def alone() -> bool:
@@ -72,7 +78,7 @@ def _start(original: Callable[..., None], self: Any, cpu: bool = False, **kwargs
     # To accelerate, an SPMD program is one process however many hosts run it.
     if xr.is_spmd():
         return original(self, cpu, **kwargs)
-    _settings.update(
+    current_rank().part(_Groups).settings.update(
         {name: kwargs[name] for name in ("timeout", "init_method") if kwargs.get(name) is not None}
     )
     rank, size = group().rank(), group().size()

@@ -14,22 +14,15 @@ import torch
 from accelerate.state import GradientState
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.integrations.accelerate import when
-from torch_xla_ext.integrations.accelerate.state import alone, group
-from torch_xla_ext.integrations.replicas import clipping
-from torch_xla_ext.integrations.replicas.models import Replicas
-from torch_xla_ext.patching.installers import hook
+from torch_xla_ext.integrations.accelerate import when, xla_fsdp
+from torch_xla_ext.integrations.accelerate.replicas import replicas
+from torch_xla_ext.integrations.accelerate.state import alone
+from torch_xla_ext.patching.installers import hook, replaced
 from torch_xla_ext.patching.registry import patch
 from torch_xla_ext.schedule.rank import current_rank
 
 _Original = Callable[..., Any]
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
-# accelerate keeps its state for the whole process, so this does too.
-replicas = Replicas(group)
-# The optimizers whose prepared wrapper is taking a step, and so averages for them.
-_stepping: list[Any] = []
-# The models for which `no_sync` is open.
-_held: list[torch.nn.Module] = []
 
 
 def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -42,7 +35,7 @@ def _listed(parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Ten
 
 def _prepared_parameters(accelerator: Any) -> list[torch.Tensor]:
     """Ranks compare parameters by position, and this order is the same on all of them."""
-    models = [model for model in accelerator._models if model in replicas]
+    models = [model for model in accelerator._models if model in replicas()]
     in_models = [parameter for model in models for parameter in model.parameters()]
     return in_models + [p for each in accelerator._optimizers for p in _parameters_of(each)]
 
@@ -56,18 +49,18 @@ def _due_now(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Those of the parameters whose gradients DDP would average in a backward pass made now."""
     if not _step_syncs():
         return []
-    held = {parameter for model in _held for parameter in model.parameters()}
-    return [parameter for parameter in replicas.replicated(parameters) if parameter not in held]
+    held = {parameter for model in replicas().held for parameter in model.parameters()}
+    return [parameter for parameter in replicas().replicated(parameters) if parameter not in held]
 
 
 @patch(f"{_ACCELERATOR}.no_sync", when.ACCELERATE, "Keeps `backward` from averaging", "self model")
 def _no_sync(original: _Original, self: Any, model: Any) -> Iterator[None]:
     # `accumulate` may be given anything, which accelerate then ignores.
-    _held.append(model if isinstance(model, torch.nn.Module) else torch.nn.Module())
+    replicas().held.append(model if isinstance(model, torch.nn.Module) else torch.nn.Module())
     try:
         yield from original(self, model)
     finally:
-        _held.pop()
+        replicas().held.pop()
 
 
 @patch(
@@ -81,18 +74,18 @@ def _backward(original: _Original, self: Any, loss: Any, **kwargs: Any) -> Any:
     result = original(self, loss, **kwargs)
     if not alone() and (due := _due_now(_prepared_parameters(self))):
         with current_rank().scheduler.region():
-            replicas.gradients.average(due, occasion="backward")
+            replicas().gradients.average(due, occasion="backward")
     return result
 
 
-@contextlib.contextmanager
-def _without_accelerates_average() -> Iterator[None]:
-    state = GradientState()
-    state.is_xla_gradients_synced = True
-    try:
-        yield
-    finally:
-        state.is_xla_gradients_synced = False
+@patch(
+    "accelerate.state:GradientState.is_xla_gradients_synced.fget",
+    when.ACCELERATE,
+    "Says yes, so that accelerate does not average the gradients again",
+    feature=f"{_ACCELERATOR}.prepare",
+)
+def _is_synced(original: _Original, self: Any) -> bool:
+    return True
 
 
 def _followed_by(closure: Any, action: Callable[[], None]) -> Any:
@@ -115,18 +108,14 @@ def _step(original: _Original, self: Any, closure: Any = None) -> Any:
     if alone():
         return original(self, closure)
     parameters = _parameters_of(self) if _step_syncs() else []
-    equalize = functools.partial(replicas.equalize, replicas.owning(parameters), parameters)
+    equalize = functools.partial(replicas().equalize, replicas().owning(parameters), parameters)
     # The update joins the average's graph, unless a closure runs between them: it may read a
     # tensor on one rank alone, and so must find no collective pending.
     region = current_rank().scheduler.region() if closure is None else contextlib.nullcontext()
-    _stepping.append(self.optimizer)
-    try:
-        with region, _without_accelerates_average():
-            equalize()
-            result = original(self, _followed_by(closure, equalize))
-    finally:
-        _stepping.pop()
-    replicas.gradients.mark_averaged(parameters)
+    with region, replaced(replicas(), "stepping", self.optimizer):
+        equalize()
+        result = original(self, _followed_by(closure, equalize))
+    replicas().gradients.mark_averaged(parameters)
     return result
 
 
@@ -140,9 +129,11 @@ def _step(original: _Original, self: Any, closure: Any = None) -> Any:
 def _before_any_step(
     optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    if optimizer in _stepping or not (models := replicas.owning(_parameters_of(optimizer))):
+    if optimizer is replicas().stepping:
         return None
-    equalize = functools.partial(replicas.equalize, models)
+    if not (models := replicas().owning(_parameters_of(optimizer))):
+        return None
+    equalize = functools.partial(replicas().equalize, models)
     equalize()
     if "closure" in kwargs:
         return args, {**kwargs, "closure": _followed_by(kwargs["closure"], equalize)}
@@ -156,11 +147,11 @@ def _clipping(accelerator: Any, parameters: Any) -> Iterator[list[torch.Tensor]]
     if alone():
         yield parameters
         return
-    known = replicas.replicated(_prepared_parameters(accelerator) + parameters)
-    with current_rank().scheduler.region(), _without_accelerates_average():
-        replicas.gradients.average(known, parameters, "clipping")
+    known = replicas().replicated(_prepared_parameters(accelerator) + parameters)
+    with current_rank().scheduler.region():
+        replicas().gradients.average(known, parameters, "clipping")
         yield parameters
-    replicas.gradients.mark_averaged(parameters)
+    replicas().gradients.mark_averaged(parameters)
 
 
 @patch(
@@ -177,20 +168,7 @@ def _clip_norm(
         if alone() or not any(map(xla.is_fsdp_shard, listed)):
             return original(self, listed, max_norm, norm_type)
         self.unscale_gradients()
-        return clipping.clip_norm(listed, max_norm, float(norm_type), group())
-
-
-@patch(
-    "torch_xla.distributed.fsdp:XlaFullyShardedDataParallel._shard_parameters_",
-    when.ACCELERATE,
-    "Notes on each shard which ranks hold the others, for `clip_grad_norm_`",
-    "self params_to_shard",
-    "sharded_params",
-    on_import=True,
-)
-def _shard(original: _Original, self: Any, params_to_shard: Any) -> None:
-    original(self, params_to_shard)
-    clipping.note_holders(self)
+        return xla_fsdp.clip_norm(listed, max_norm, float(norm_type))
 
 
 @patch(
@@ -208,13 +186,13 @@ def _clip_value(original: _Original, self: Any, parameters: Any, clip_value: flo
 def _clip_with_torch(original: _Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     # One rank may call this alone for the norm, so ranks meet only if something is left to average.
     parameters = _listed(parameters)
-    if not (models := replicas.owning(filter(xla.holds, parameters))):
+    if not (models := replicas().owning(filter(xla.holds, parameters))):
         return original(parameters, *args, **kwargs)
-    gradients = replicas.gradients
+    gradients = replicas().gradients
     with current_rank().scheduler.region():
         if gradients.any_local(due := _due_now(parameters)):
             known = [parameter for model in models for parameter in model.parameters()]
-            gradients.average(replicas.replicated(known + due), due, "clipping")
+            gradients.average(replicas().replicated(known + due), due, "clipping")
         stay_equal = not gradients.any_local(parameters)
         result = original(parameters, *args, **kwargs)
     if stay_equal:
@@ -250,6 +228,6 @@ def _prepare_model(
 ) -> Any:
     prepared = original(self, model, device_placement, evaluation_mode)
     if not alone() and not evaluation_mode and any(p.requires_grad for p in model.parameters()):
-        replicas.add(model, self.ddp_handler is None or self.ddp_handler.broadcast_buffers)
+        replicas().add(model, self.ddp_handler is None or self.ddp_handler.broadcast_buffers)
         when.FIRST_MODEL.install()
     return prepared

@@ -1,7 +1,8 @@
 """Steers the connectors, which turn the arguments of Trainer and Fabric into a strategy.
 
 Lightning's own XLA strategy makes no process group. So a job on XLA devices gets the strategy that
-it would get on GPUs, extended for XLA.
+it would get on GPUs, extended for XLA. Lightning's registries cannot do this: they only name
+choices, while "auto" and a script's own `DDPStrategy` must work too.
 """
 
 import warnings
@@ -14,6 +15,7 @@ import torch_xla.runtime as xr
 from torch_xla_ext.bootstrap import chips
 from torch_xla_ext.integrations.lightning import ranks, strategies
 from torch_xla_ext.integrations.lightning.packages import patch, resolve
+from torch_xla_ext.patching.installers import replaced
 
 _Original = Callable[..., Any]
 _TRAINER = "{trainer}.trainer.connectors.accelerator_connector:_AcceleratorConnector"
@@ -130,7 +132,8 @@ def _choose_precision(original: _Original, self: Any) -> Any:
 
 @_for_both(
     "_lazy_init_strategy",
-    "Extends the strategy for xlax: its process group, the ends of its steps, its checkpoints",
+    "Gives the strategy a subclass for xlax: its process group, the ends of its steps, its "
+    "checkpoints. Hides `accelerator` from the check that would refuse that strategy",
     "self",
     "accelerator strategy XLAAccelerator _configure_launcher",
 )
@@ -143,10 +146,17 @@ def _finish_strategy(original: _Original, self: Any) -> None:
     else:
         (strategies.TrainerDistributed if is_ddp else strategies.TrainerAlone).extend(self.strategy)
     # Lightning would refuse its XLA accelerator beside any strategy but its own.
-    accelerator, self.accelerator = self.accelerator, None
-    try:
+    with replaced(self, "accelerator", None):
         original(self)
-    finally:
-        self.accelerator = self.strategy.accelerator = accelerator
+    self.strategy.accelerator = self.accelerator
     if not is_ddp and _is_fabric(self):  # With one device, Fabric needs no `launch()`.
         self.strategy.start()
+
+
+_OVERRIDDEN = "Overridden in the strategy's subclass for xlax"
+for _target, _connector in {
+    "{trainer}.strategies.ddp:DDPStrategy._register_ddp_hooks": _TRAINER,
+    "{fabric}.strategies.ddp:DDPStrategy._determine_ddp_device_ids": _FABRIC,
+    "{fabric}.strategies.strategy:Strategy._convert_stateful_objects_in_state": _FABRIC,
+}.items():
+    patch(_target, _OVERRIDDEN, "self", feature=f"{_connector}.__init__", concerns=_wants_xla)(None)

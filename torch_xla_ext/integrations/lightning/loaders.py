@@ -1,10 +1,10 @@
 """Loads batches and copies them to the device ahead of the step that needs them.
 
 The script and Lightning keep their own DataLoader objects. Only the iteration is replaced.
+What `Strategy.process_dataloader` returns would become the script's `trainer.train_dataloader`.
 """
 
 import copy
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,12 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch_xla_ext._compat import xla
 from torch_xla_ext.integrations.lightning.packages import extended, patch, resolve
 from torch_xla_ext.integrations.lightning.strategies import DEVICE, XlaxStrategy
+from torch_xla_ext.patching.installers import replaced
+from torch_xla_ext.schedule.rank import Rank, current_rank
 from torch_xla_ext.utils import trees
 from torch_xla_ext.utils.prefetched_loader import PrefetchedLoader
 
 _WHY = "Loads batches and copies them to the XLA device ahead of the step"
-# Persistent workers have one iterator for all passes, which an unfinished pass must let go of.
-_passes: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKeyDictionary()
 
 
 def _upload(batch: Any) -> Any:
@@ -31,6 +31,11 @@ def _upload(batch: Any) -> Any:
         return xla.upload(leaf, DEVICE) if is_plain and not leaf.requires_grad else leaf
 
     return trees.rewrite(batch, move, lambda node: hasattr(node, "to"))
+
+
+def _open_passes(_rank: Rank) -> dict[Any, PrefetchedLoader]:
+    """Persistent workers have one iterator for all passes, which an unfinished one must let go."""
+    return {}
 
 
 class _Ahead:
@@ -50,20 +55,22 @@ class _Ahead:
         # A stream in this process may depend on the training loop, and would lose the batches
         # that were read ahead and not used.
         threaded = loader.num_workers > 0 or not isinstance(loader.dataset, IterableDataset)
-        if close_unfinished := _passes.pop(loader, None):
-            close_unfinished()
-        one_pass = PrefetchedLoader(loader, _upload if self._uploads else lambda x: x, threaded)
-        if loader.persistent_workers:
-            _passes[loader] = one_pass.close
-        return self._until_closed(one_pass, iter(one_pass))
+        ahead = PrefetchedLoader(loader, _upload if self._uploads else lambda x: x, threaded)
+        passes = current_rank().part(_open_passes)
+        if loader.persistent_workers and loader in passes:
+            passes[loader].close()
+        batches = iter(ahead)
 
-    def _until_closed(self, one_pass: PrefetchedLoader, batches: Iterator[Any]) -> Iterator[Any]:
-        try:
-            yield from batches
-        finally:
-            one_pass.close()
-            if _passes.get(self._loader) == one_pass.close:
-                del _passes[self._loader]
+        def until_closed() -> Iterator[Any]:
+            passes[loader] = ahead
+            try:
+                yield from batches
+            finally:
+                ahead.close()
+                if passes.get(loader) is ahead:
+                    del passes[loader]
+
+        return until_closed()
 
 
 def _ahead(loader: Any, uploads: bool) -> Any:
@@ -77,13 +84,9 @@ class _Fetcher:
 
     def __iter__(self) -> Any:
         stock: Any = super()
-        combined = stock.combined_loader
-        loaders = combined.flattened
-        combined._flattened = [_ahead(loader, self.uploads) for loader in loaders]
-        try:
+        loaders = [_ahead(loader, self.uploads) for loader in stock.combined_loader.flattened]
+        with replaced(stock.combined_loader, "_flattened", loaders):
             return stock.__iter__()
-        finally:
-            combined._flattened = loaders
 
 
 def _expects_host_batches(trainer: Any) -> bool:
@@ -97,7 +100,10 @@ def _expects_host_batches(trainer: Any) -> bool:
 
 
 @patch(
-    "{trainer}.loops.utilities:_select_data_fetcher", _WHY, "trainer stage", "_PrefetchDataFetcher"
+    "{trainer}.loops.utilities:_select_data_fetcher",
+    f"{_WHY}. Its fetcher lends `CombinedLoader` stand-ins while a pass begins",
+    "trainer stage",
+    "_PrefetchDataFetcher",
 )
 def _select_fetcher(original: Callable[..., Any], trainer: Any, stage: Any) -> Any:
     fetcher = original(trainer, stage)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch_xla_ext.patching import registry
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Any)
 ON_IMPORT = registry.Moment("On `import torch_xla_ext.lightning`")
 
 # For each name of the Trainer's package, that of the Fabric package on which it is built.
@@ -22,6 +22,7 @@ def patch(target: str, *fields: str, feature: str = "", **more: Any) -> Callable
     """Declare a patch for both sets. Its names start with `{trainer}` or `{fabric}`.
 
     If it does not fit the installed version, a call of `feature` raises, or else one of the target.
+    A replacement of None only checks the target.
     """
 
     def declare(replacement: F) -> F:

@@ -17,6 +17,7 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.integrations.lightning import checkpoints, ranks
 from torch_xla_ext.integrations.lightning.packages import extended, patch, resolve
 from torch_xla_ext.options import NAME
+from torch_xla_ext.patching.installers import replaced
 
 DEVICE = torch.device("xla", 0)  # Each process sees one device.
 _CPU = torch.device("cpu")
@@ -60,14 +61,9 @@ class XlaxStrategy(abc.ABC):  # noqa: B024  An object can change class only with
     def start(self) -> None:
         ranks.start_alone()
 
-    @contextlib.contextmanager
-    def on_host(self) -> Iterator[None]:
+    def on_host(self) -> contextlib.AbstractContextManager[None]:
         """Have Lightning exchange a flag between hosts, which need not wait for the device."""
-        self._root = _CPU
-        try:
-            yield
-        finally:
-            self._root = DEVICE
+        return replaced(self, "_root", _CPU)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         with self.on_host():

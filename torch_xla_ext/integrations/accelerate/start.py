@@ -1,4 +1,4 @@
-"""Makes `mixed_precision="bf16"` mean autocast over float32 weights, as it does on GPUs.
+"""Sets a new `Accelerator` up as on GPUs, where "bf16" means autocast over float32 weights.
 
 On a TPU accelerate sets XLA_USE_BF16 instead, under which torch_xla stores every float32 tensor as
 bfloat16. A weight of 1.0 then ignores an update of 1e-3.
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch_xla_ext.integrations.accelerate import fsdp, when
+from torch_xla_ext.integrations.accelerate import checkpoints, fsdp, when
 from torch_xla_ext.patching.registry import patch
 
 _Original = Callable[..., Any]
@@ -20,7 +20,7 @@ _KEEPS = "Keeps `bf16` from making torch_xla store float32 tensors as bfloat16 o
 @patch(
     "accelerate.state:AcceleratorState.__init__",
     when.ACCELERATE,
-    f"{_KEEPS}. Takes an FSDP2 plugin, which accelerate ignores on XLA",
+    f"{_KEEPS}. Takes an FSDP2 plugin, and refuses one of version 1",
     "self mixed_precision",
     "XLA downcast_bfloat FSDP set_mixed_precision",
 )
@@ -41,7 +41,7 @@ def _start(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
 @patch(
     "accelerate.accelerator:Accelerator.__init__",
     when.ACCELERATE,
-    "Turns autocast on for `bf16`, on a TPU too. Installs the patches for `Trainer`",
+    "Turns autocast on for `bf16`, on a TPU too. Adds hooks that save and load the device's seeds",
     "self",
     "native_amp is_bf16_available",
 )
@@ -51,6 +51,8 @@ def _create(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if self.mixed_precision == "bf16" and self.device.type == "xla":
         self.native_amp = True
+    self.register_save_state_pre_hook(checkpoints.save_seeds)
+    self.register_load_state_pre_hook(checkpoints.load_seeds)
 
 
 @patch("accelerate.utils.environment:patch_environment", when.ACCELERATE, _KEEPS, "kwargs")

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch_xla_ext.integrations.accelerate import barriers, when
+from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.accelerate.state import alone
-from torch_xla_ext.patching.installers import replaced
+from torch_xla_ext.integrations.transformers.barriers import Saving
+from torch_xla_ext.patching.installers import replaced, wrap
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank
 
 _Original = Callable[..., Any]
 _TRAINER = "transformers.trainer:Trainer"
@@ -20,9 +21,19 @@ def _has_dtensors(trainer: Any) -> bool:
     return bool(trainer.is_fsdp_enabled or by_transformers)
 
 
-def _as_on_gpus() -> contextlib.AbstractContextManager[None]:
-    """Trainer's branches for XLA come first, and know only torch_xla's own FSDP."""
-    return replaced(sys.modules["transformers.trainer"], "is_torch_xla_available", lambda: False)
+def _saving(how: str, applies: bool = True) -> contextlib.AbstractContextManager[None]:
+    return replaced(current_rank().part(Saving), how, applies)
+
+
+@patch(
+    "transformers:trainer.is_torch_xla_available",
+    when.TRAINER,
+    "Says no while `Trainer` saves or loads DTensors, since its XLA branches know only XLA's FSDP",
+    how=wrap,
+    feature=f"{_TRAINER}.save_model",
+)
+def _is_xla(original: _Original, *args: Any, **kwargs: Any) -> bool:
+    return not current_rank().part(Saving).as_on_gpus and original(*args, **kwargs)
 
 
 @patch(
@@ -36,7 +47,7 @@ def _save_model(
     original: _Original, self: Any, output_dir: str | None = None, *args: Any, **kwargs: Any
 ) -> None:
     if _has_dtensors(self):
-        with _as_on_gpus():
+        with _saving("as_on_gpus"):
             return original(self, output_dir, *args, **kwargs)
     if alone() or self.is_fsdp_xla_enabled:
         return original(self, output_dir, *args, **kwargs)
@@ -44,12 +55,12 @@ def _save_model(
     os.makedirs(self.args.output_dir if output_dir is None else output_dir, exist_ok=True)
     # In transformers 4, all ranks would write the same file at once.
     if self.args.should_save or self.args.process_index == 0:
-        with barriers.skipped():
+        with _saving("alone"):
             original(self, output_dir, *args, **kwargs)
 
 
 def _with_optimizer_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
-    with _as_on_gpus() if _has_dtensors(self) else contextlib.nullcontext():
+    with _saving("as_on_gpus", _has_dtensors(self)):
         original(self, *args, **kwargs)
 
 

@@ -1,7 +1,6 @@
 """The models of which each rank holds a copy, and the state that they take from rank 0."""
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -9,8 +8,9 @@ from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_xla_ext._compat import autograd, xla
-from torch_xla_ext.integrations.replicas.gradients import Gradients, by_kind
-from torch_xla_ext.schedule.rank import current_rank
+from torch_xla_ext.integrations.accelerate.gradients import Gradients, by_kind
+from torch_xla_ext.integrations.accelerate.state import group
+from torch_xla_ext.schedule.rank import Rank, current_rank
 
 
 def _ignored_by_ddp(model: Module) -> list[torch.Tensor]:
@@ -21,13 +21,9 @@ def _ignored_by_ddp(model: Module) -> list[torch.Tensor]:
     return [tensor for name, tensor in named if name in names]
 
 
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Importing it takes a second.
-    return isinstance(tensor, getattr(module, "DTensor", ()))
-
-
 def _is_shard(parameter: torch.Tensor) -> bool:
-    return xla.is_fsdp_shard(parameter) or is_dtensor(parameter)
+    """Of torch_xla's FSDP, or a DTensor."""
+    return xla.is_fsdp_shard(parameter) or autograd.local(parameter) is not parameter
 
 
 def _movable(tensor: torch.Tensor) -> bool:
@@ -35,11 +31,12 @@ def _movable(tensor: torch.Tensor) -> bool:
 
 
 class Replicas:
-    """All ranks make the same calls, on the thread that traces. `group()` gives their group."""
+    """All ranks make the same calls, on the thread that traces."""
 
-    def __init__(self, group: Callable[[], dist.ProcessGroup]) -> None:
-        self._group = group
-        self.gradients = Gradients(group)
+    def __init__(self, _rank: Rank) -> None:
+        self.gradients = Gradients()
+        self.held: list[Module] = []  # The models for which `no_sync` is open.
+        self.stepping: object = None  # The optimizer whose prepared wrapper is averaging for it.
         # For each model, in the order of `add`, whether its buffers follow rank 0 at every step.
         self._models = WeakIdKeyDictionary()
 
@@ -53,7 +50,7 @@ class Replicas:
         self._models[model] = broadcast_buffers and not is_sharded
         with current_rank().scheduler.region():
             for parameter in filter(_movable, self.replicated(model.parameters())):
-                dist.broadcast(parameter.detach(), 0, self._group())
+                dist.broadcast(parameter.detach(), 0, group())
             if broadcast_buffers:
                 self._copy_buffers(model)
 
@@ -83,9 +80,13 @@ class Replicas:
         ignored = set(_ignored_by_ddp(model))
         for buffers in by_kind(b for b in model.buffers() if _movable(b) and b not in ignored):
             flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-            dist.broadcast(flat, 0, self._group())
+            dist.broadcast(flat, 0, group())
             parts = flat.split([buffer.numel() for buffer in buffers])
             # A graph that awaits its backward pass may have saved them, as batch norm's does.
             with autograd.versions_kept(tuple(b for b in buffers if not b.is_inference())):
                 for buffer, part in zip(buffers, parts, strict=True):
                     buffer.copy_(part.view_as(buffer))
+
+
+def replicas() -> Replicas:
+    return current_rank().part(Replicas)

@@ -1,7 +1,7 @@
 """Averages gradients over the ranks, each time that they have changed."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, get_args
 
 import torch
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_xla_ext._compat import autograd, c10d
+from torch_xla_ext.integrations.accelerate.state import group
 
 
 def by_kind(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
@@ -24,8 +25,7 @@ Occasion = Literal["backward", "clipping", "step"]
 
 
 class Gradients:
-    def __init__(self, group: Callable[[], dist.ProcessGroup]) -> None:
-        self._group = group
+    def __init__(self) -> None:
         # For each gradient that is equal on all ranks, its version when it became so.
         self._averaged = WeakIdKeyDictionary()
 
@@ -48,11 +48,11 @@ class Gradients:
         flags = [(self._is_local(p.grad), p in chosen, p not in chosen) for p in parameters]
         where = [occasion == each for each in get_args(Occasion)]
         votes = torch.tensor([where, *flags], dtype=torch.uint8, device="cpu")
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group())
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group())
         if len(met := list(itertools.compress(get_args(Occasion), votes[0].tolist()))) > 1:
             raise RuntimeError(
                 "Every rank must average its gradients at the same point, but the ranks are at "
-                f"{' and '.join(met)} (rank {self._group().rank()} is at {occasion}). Call "
+                f"{' and '.join(met)} (rank {group().rank()} is at {occasion}). Call "
                 "backward, clip and step equally often on all ranks, and put a backward pass "
                 "that only some ranks make in no_sync(model)."
             )
@@ -60,7 +60,7 @@ class Gradients:
         if disputed := int((taken & left).sum()):
             raise ValueError(
                 f"Every rank must clip the same parameters, but only some ranks passed {disputed} "
-                f"of them (rank {self._group().rank()} passed {len(chosen)} in all). Pass "
+                f"of them (rank {group().rank()} passed {len(chosen)} in all). Pass "
                 "model.parameters(), and do not leave out those whose grad is None: another rank "
                 "may have used them."
             )
@@ -86,5 +86,5 @@ class Gradients:
         kind = c10d.bindings.AllreduceCoalescedOptions
         options = c10d.options(kind, reduceOp=dist.ReduceOp.AVG, asyncOp=False)
         for tensors in by_kind(gradients):
-            self._group().allreduce_coalesced(tensors, options).wait()
+            group().allreduce_coalesced(tensors, options).wait()
         self.mark_averaged(chosen)

@@ -1,8 +1,9 @@
-"""What transformers' Trainer needs beyond accelerate. This module never imports transformers."""
+"""What transformers' Trainer needs beyond accelerate."""
 
 import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import honor_type
 
-from torch_xla_ext.integrations.accelerate import operations, when
+from torch_xla_ext.integrations.accelerate import fsdp, when
 from torch_xla_ext.integrations.accelerate.state import alone
 from torch_xla_ext.options import NAME
 from torch_xla_ext.patching.installers import hook
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank
 
 
 def _gather_objects(accelerator: Any, data: Any) -> Any:
@@ -66,7 +68,7 @@ def _evaluation_loop(original: Callable[..., Any], self: Any, *args: Any, **kwar
     "backward",
 )
 def _training_step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    with contextlib.nullcontext() if alone() else operations.training_step():
+    with contextlib.nullcontext() if alone() else current_rank().scheduler.region():
         return original(self, *args, **kwargs)
 
 
@@ -80,3 +82,16 @@ def _training_step(original: Callable[..., Any], self: Any, *args: Any, **kwargs
 def _is_wanted(record: logging.LogRecord) -> bool:
     advises_ddp = "process group is initialized, but parallel_mode" in str(record.msg)
     return not (advises_ddp and dist.is_initialized() and dist.get_backend() == NAME)
+
+
+@patch(
+    "transformers.training_args:TrainingArguments.parallel_mode.fget",
+    when.TRAINER,
+    "Says `DISTRIBUTED` under FSDP2, without which `Trainer` refuses `fsdp`",
+    "self",
+    "TPU DISTRIBUTED",
+    concerns=lambda self: fsdp.is_on(),
+)
+def _parallel_mode(original: Callable[..., Any], self: Any) -> Any:
+    modes = sys.modules["transformers.training_args"].ParallelMode
+    return modes.DISTRIBUTED if fsdp.is_on() else original(self)

@@ -2,10 +2,10 @@
 
 torch_xla draws a new seed at every `sync`, and Trainer syncs when it loads, logs, evaluates and
 saves. A resumed run makes other syncs, so each step's seed is derived from the last step's alone.
+A TrainerCallback cannot do this: it would have to run both before and after the script's own.
 """
 
 import random
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,31 +17,30 @@ from torch_xla_ext.patching.registry import patch
 _Original = Callable[..., Any]
 _TRAINER = "transformers.trainer:Trainer"
 _HANDLER = "transformers.trainer_callback:CallbackHandler"
-# For each Trainer's handler of callbacks, the seed with which its next step begins.
-_next_seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_NEXT = "_xlax_next_seed"  # On a Trainer's handler of callbacks, the seed of its next step.
 _SEEDS = "Gives a resumed run the dropout masks that the uninterrupted run has"
 
 
 @patch(f"{_HANDLER}.on_train_begin", when.TRAINER, _SEEDS, "self", feature=f"{_TRAINER}.train")
 def _begin_run(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     control = original(self, *args, **kwargs)
-    _next_seeds[self] = xm.get_rng_state()
+    setattr(self, _NEXT, xm.get_rng_state())
     return control
 
 
 @patch(f"{_HANDLER}.on_step_begin", when.TRAINER, _SEEDS, "self", feature=f"{_TRAINER}.train")
 def _begin_step(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if self in _next_seeds:
-        xm.set_rng_state(_next_seeds[self])
+    if hasattr(self, _NEXT):
+        xm.set_rng_state(getattr(self, _NEXT))
     control = original(self, *args, **kwargs)  # A callback may choose another seed.
-    _next_seeds[self] = random.Random(xm.get_rng_state()).getrandbits(63)
+    setattr(self, _NEXT, random.Random(xm.get_rng_state()).getrandbits(63))
     return control
 
 
 @patch(f"{_TRAINER}._save_rng_state", when.TRAINER, _SEEDS, "self output_dir", "get_rng_state")
 def _save_seed(original: _Original, self: Any, output_dir: str) -> None:
     running = xm.get_rng_state()
-    xm.set_rng_state(_next_seeds.get(self.callback_handler, running))
+    xm.set_rng_state(getattr(self.callback_handler, _NEXT, running))
     try:
         original(self, output_dir)
     finally:
@@ -58,4 +57,4 @@ def _load_seed(original: _Original, self: Any, checkpoint: str | None) -> None:
             raise
     if checkpoint is not None:
         shared_seed.load(checkpoint, self.args.process_index)
-    _next_seeds[self.callback_handler] = xm.get_rng_state()
+    setattr(self.callback_handler, _NEXT, xm.get_rng_state())

@@ -1,6 +1,6 @@
 """Clips the gradients of an XLA FSDP model, of which each rank holds a different part."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,25 @@ import torch_xla.runtime as xr
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext.integrations.accelerate import when
+from torch_xla_ext.integrations.accelerate.state import group
+from torch_xla_ext.patching.registry import patch
 
 # The attribute of a shard that has the ordinals of the ranks which hold the parameter's parts.
 _HOLDERS = "_xlax_holders"
 
 
-def note_holders(fsdp: Any) -> None:
+@patch(
+    "torch_xla.distributed.fsdp:XlaFullyShardedDataParallel._shard_parameters_",
+    when.ACCELERATE,
+    "Notes on each shard which ranks hold the others, for `clip_grad_norm_`",
+    "self params_to_shard",
+    "sharded_params",
+    on_import=True,
+)
+def _note_holders(original: Callable[..., None], fsdp: Any, params_to_shard: Any) -> None:
     """A shard does not know its module, and with `sharding_groups` each group has a whole model."""
+    original(fsdp, params_to_shard)
     groups = fsdp.sharding_groups or [range(xr.world_size())]
     mine = next((group for group in groups if xr.global_ordinal() in group), ())
     for shard in fsdp.sharded_params:
@@ -38,7 +50,7 @@ def _by_holders(shards: Sequence[torch.Tensor]) -> dict[Any, list[torch.Tensor]]
 
 @torch.no_grad()
 def clip_norm(
-    parameters: Sequence[torch.Tensor], max_norm: float, norm_type: float, group: dist.ProcessGroup
+    parameters: Sequence[torch.Tensor], max_norm: float, norm_type: float
 ) -> torch.Tensor:
     """Clip by the norm of the whole model. Parameters outside FSDP count once."""
     shards = [p for p in parameters if xla.is_fsdp_shard(p)]
@@ -49,7 +61,7 @@ def clip_norm(
         # A gather by ordinal, as an all-reduce, which alone may join graphs that differ.
         mine = get_total_norm(gradients, norm_type).to(device, torch.float32)
         everyones = torch.where(is_me, mine, 0)
-        dist.all_reduce(everyones, dist.ReduceOp.SUM, group)
+        dist.all_reduce(everyones, dist.ReduceOp.SUM, group())
         parts.append(everyones.index_select(0, xla.upload(torch.tensor(holders, device="cpu"))))
     norm = get_total_norm(parts, norm_type)
     clip_grads_with_norm_(parameters, max_norm, norm)

@@ -1,1 +1,0 @@
-"""Keeps the ranks' copies of a model equal without wrapping it: moves, copies and averages."""
