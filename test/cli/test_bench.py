@@ -1,7 +1,7 @@
 """`xlax bench` reports what it says it does. No test asserts a speed."""
 
-from unittest import mock
 import json
+from unittest import mock
 
 import pytest
 import torch.distributed as dist

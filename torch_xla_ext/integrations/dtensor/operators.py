@@ -1,4 +1,4 @@
-"""Operators that XLA decomposes before DTensor can apply its sharding rule to them."""
+"""Operators that run on each shard of XLA DTensors, in place of DTensor's own sharding rule."""
 
 import contextlib
 import pkgutil
@@ -65,7 +65,7 @@ def _split_dims(tensor: torch.Tensor, mesh: Any, whole: int) -> list[int | None]
 @patch(
     "torch:ops.aten.layer_norm.default",
     when.FIRST_GROUP,
-    "Normalizes each shard of an XLA DTensor by itself, as `SequenceParallel` needs",
+    "Under `SequenceParallel`, sums the weights' gradients, or clipping would misjudge their norm",
     "input normalized_shape weight bias eps",
     how=_dtensor_kernel,
 )
