@@ -16,12 +16,15 @@ class Options:
             device. If false, a mismatch goes unnoticed and a call returns once it is launched.
         max_object_bytes: The largest pickle that one rank may send in an object collective.
         subgroups_on_device: If false, groups smaller than the world go through the host.
+        auto_sync: Whether steps end by themselves, with no `torch_xla.sync()`. Only the default
+            group's counts.
     """
 
     fuse: bool = True
     checks: bool = True
     max_object_bytes: int = 8 << 30
     subgroups_on_device: bool = True
+    auto_sync: bool = True
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

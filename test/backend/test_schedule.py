@@ -566,7 +566,7 @@ def test_dynamo_does_not_trace_into_xlax(rank, world, recwarn):
     def step(x):
         ddp(x).square().sum().backward()
         dist.all_gather_object(ranks := [None] * world, rank)
-        dist.monitored_barrier()  # In `barrier`, Dynamo warns of torch's own code.
+        dist.barrier()
         return (x + sum(ranks)).cpu()
 
     for _ in range(2):

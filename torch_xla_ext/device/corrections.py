@@ -15,6 +15,7 @@ from torch_xla_ext.device import (  # noqa: F401
     launching,
     layers,
     local_rank,
+    loops,
     moving,
     operators,
     optimizers,

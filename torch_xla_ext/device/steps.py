@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch_xla_ext._compat import xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.device import when
 from torch_xla_ext.device.precision import precision
@@ -24,10 +25,13 @@ _REPORTS = "Raises the error of a launch that the device refused"
 )
 @opaque
 def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
-    follower.before_use()
     scheduler, seeds = (rank := current_rank()).scheduler, rank.seeds
+    next_seed = rank.steps.begin_end()
+    follower.before_use()
     seeds.restore_base()
     token = scheduler.launch(original, *args, **kwargs)
+    if next_seed is not None:
+        xla.set_seed(next_seed, "")
     seeds.note_new_base()
     precision.end_step()
     scheduler.note_launch(token)
@@ -65,6 +69,7 @@ def _replay(original: _Original, *args: Any) -> Any:
     except RuntimeError as error:
         raise failures.explain(error) from None
     scheduler.note_replay()
+    rank.steps.note_replay()
     return results
 
 

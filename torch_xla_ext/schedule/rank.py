@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from torch_xla_ext.schedule.failures import Failures
 from torch_xla_ext.schedule.in_flight import InFlight
 from torch_xla_ext.schedule.scheduler import Scheduler
 from torch_xla_ext.schedule.seeds import Seeds
+from torch_xla_ext.schedule.steps import Steps
 
 T = TypeVar("T")
 
@@ -24,8 +25,9 @@ class Rank:
         self.failures = Failures(self._fail_refused)
         self.completion = Completion(self.failures)
         self.in_flight = InFlight(self.failures, self.completion)
-        self.seeds = Seeds()
+        self.seeds = Seeds(lambda: self.steps.before_seed())
         self.scheduler = Scheduler(self.failures, self.in_flight, self.seeds)
+        self.steps: Steps = Steps(self.scheduler)
         self._parts: dict[Any, Any] = {}
         self._endings: list[Callable[[BaseException | None], None]] = []
 
@@ -49,6 +51,7 @@ class Rank:
 
     def before_reading(self, tensors: Sequence[torch.Tensor]) -> None:
         """The same for these tensors. It raises if a stuck device would never deliver one."""
+        self.steps.before_read(tensors)
         self.before_read(self.scheduler.needs_collective(tensors))
         self.failures.require_free_device(tensors)
 
@@ -85,10 +88,13 @@ def give_each_device_a_rank() -> None:
         _by_device[f"xla:{index}"] = Rank()
 
 
-def fused() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def fused() -> Iterator[None]:
     """Make the tensor collectives in this block part of one graph with the work around them.
 
     You vouch that all ranks trace the same operators on the same shapes in it. Earlier work is
     launched when the outermost block begins, and its own when it ends. Any rank may read after it.
     """
-    return current_rank().scheduler.region(alike=True)
+    (rank := current_rank()).steps.before_work()
+    with rank.scheduler.region(alike=True):
+        yield

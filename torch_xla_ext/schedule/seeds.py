@@ -7,6 +7,7 @@ make every graph of a loop a new one. Only setting the seed ends it, and that se
 
 import hashlib
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch_xla_ext._compat import xla
@@ -26,7 +27,8 @@ class State(NamedTuple):
 
 
 class Seeds:
-    def __init__(self) -> None:
+    def __init__(self, before_use: Callable[[], None]) -> None:
+        self._before_use = before_use
         self._base: int | None = None  # The true base seed, while a cut has replaced it.
         self._undrawn: int | None = None  # The running seed, when it was last known to be uncut.
         # For draws on which ranks must agree, as DTensor's. Other draws and steps leave it alone.
@@ -52,6 +54,7 @@ class Seeds:
         self._base, self._undrawn = None, xla.get_seed("")
 
     def state(self) -> State:
+        self._before_use()
         self.cut(xla.default_device())
         running = xla.get_seed("")
         base = running if self._base is None else self._base
@@ -59,6 +62,7 @@ class Seeds:
         return State(base, running, shared, self.first_shared is not None)
 
     def set_state(self, state: State) -> None:
+        self._before_use()
         xla.set_seed(state.running, "")
         self._base, self._undrawn = state.base, state.running
         if state.is_agreed and self.first_shared is None:  # The state comes from an earlier run.
