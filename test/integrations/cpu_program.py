@@ -122,6 +122,18 @@ def random_numbers(rank):
 
 
 @PROBES.append
+def training_loop(rank):
+    weight, scaler = torch.ones(2, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([weight], 0.5)
+    for batch in torch.utils.data.DataLoader(torch.arange(4.0), 2):
+        scaler.scale(weight @ batch).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    dist.barrier()
+    return weight.tolist()
+
+
+@PROBES.append
 def recomputed(rank):
     torch.manual_seed(0)
     x, seen = torch.ones(8, requires_grad=True), []
