@@ -71,6 +71,27 @@ class SizedNumbers(Numbers):
         return len(self.items)
 
 
+class Drawing:
+    """A sampler that draws from a global generator for each index."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(Numbers(self.items, random.randrange))
+
+
+class Private(Numbers):
+    def __init__(self, items, generator):
+        super().__init__(items, lambda n: int(generator.random() * n))
+        self.generator = generator
+
+
+class Subclass(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
 class Computed:
     def __init__(self, count, function):
         self.count, self.function = count, function

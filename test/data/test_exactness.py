@@ -70,8 +70,7 @@ def firsts(samples):
 
 
 def augmented(item):
-    """With the global generator, with a private one, and with what differs between processes."""
-    return item, random.random(), np.random.default_rng().random(), os.getpid()
+    return item, random.random(), np.random.rand(), torch.rand(2)
 
 
 @on_shared_ranks()
@@ -100,7 +99,7 @@ def test_the_same_samples_in_another_order_are_refused(rank, world):
     order = list(range(8))[:: -1 if rank else 1]
     stream = Generated(lambda: iter(order[2:6] + order[:2] + order[6:]))
     for data in (order, Subset(range(8), order), Loaded(order), stream):
-        with pytest.raises(ValueError, match="in different orders"):
+        with pytest.raises(ValueError, match=r"sharded=True.* from one seed"):
             gathered(DataLoader(data, 2))
 
 
@@ -142,7 +141,7 @@ def test_a_sampler_with_a_private_generator_follows_rank_0(rank, world):
 @on_shared_ranks()
 def test_a_sampler_that_cannot_be_copied_needs_the_argument(rank, world):
     loader = DataLoader(range(9), 2, sampler=(i for i in range(9)))
-    with pytest.raises(ValueError, match=r"a copy of the sampler raised TypeError.* sharded=False"):
+    with pytest.raises(ValueError, match=r"cannot be copied, pass sharded=False"):
         gathered(loader)
     assert gathered(loader, sharded=False) == list(range(9))
 
@@ -152,9 +151,13 @@ def test_samples_that_change_need_the_argument(rank, world):
     def noisy(i):
         return i + np.random.default_rng().random() / 2
 
-    for load, collate in ((noisy, None), (lambda i: (noisy(i), "the same label"), firsts)):
+    for load, collate in (
+        (noisy, None),
+        (lambda i: (noisy(i), "the same label"), firsts),
+        (lambda i: (i, os.getpid()), firsts),
+    ):
         loader = DataLoader(Loaded(range(9), load), 2, collate_fn=collate)
-        with pytest.raises(ValueError, match=r"the samples change.* sharded=False"):
+        with pytest.raises(ValueError, match=r"augmentation.* sharded=False"):
             gathered(loader)
         assert list(map(int, gathered(loader, sharded=False))) == list(range(9))
 
@@ -163,7 +166,7 @@ def test_samples_that_change_need_the_argument(rank, world):
 def test_a_sample_that_fails_does_not_hide_that_the_others_differ(rank, world):
     with pytest.raises(ValueError, match="hold different data"):
         gathered(DataLoader(Loaded(range(rank, 16, world), lambda i: i // i * i), 2))
-    with pytest.raises(ValueError, match="a trial of the data set raised ZeroDivisionError"):
+    with pytest.raises(ValueError, match="could not compare"):
         gathered(DataLoader(Loaded(range(8), lambda i: i // 0), 2))
 
 
@@ -214,18 +217,23 @@ def test_rows_are_told_from_columns(rank, world):
     for ids, batch in zip(torch.arange(12).split(8), loader, strict=True):
         mine, both = batch.cpu(), [ids.tolist(), (-ids).tolist()]
         scores, expected = torch.stack([mine, -mine], 1), torch.stack([ids, -ids], 1).tolist()
-        assert [row.tolist() for row in loader.gather(list(scores))] == expected
-        assert [row.tolist() for row in loader.gather(tuple(scores))] == expected
-        assert [column.tolist() for column in loader.gather([mine, -mine])] == both
+        assert [row.tolist() for row in loader.gather(list(scores), samples=True)] == expected
+        assert [column.tolist() for column in loader.gather((mine, -mine))] == both
+        assert [column.tolist() for column in loader.gather([mine, -mine.float()])] == both
         assert loader.gather(scores.tolist()) == expected
-        assert loader.gather(scores.T.tolist()) == both
+        if len(mine) == 4:  # These forms would change their meaning in the last step.
+            for unclear in (tuple(scores), scores.T.tolist(), [mine]):
+                with pytest.raises(ValueError, match="several results in a tuple or a dict"):
+                    loader.gather(unclear)
+            assert [row.tolist() for row in loader.gather(list(scores))] == expected
+            assert [column.tolist() for column in loader.gather([mine, -mine])] == both
 
 
 @on_shared_ranks()
 def test_a_list_that_may_be_rows_or_columns_is_refused(rank, world):
     loader = ShardedDeviceLoader(DataLoader(range(4), 2), "xla")
     for batch in loader:
-        with pytest.raises(ValueError, match=r"cannot tell whether x\['scores'\] holds"):
+        with pytest.raises(ValueError, match=r"whether x\['scores'\] holds.* samples=True"):
             loader.gather({"scores": list(torch.zeros(2, 2))})
         assert [column.tolist() for column in loader.gather((batch, batch))] == [[0, 1, 2, 3]] * 2
 
@@ -238,48 +246,56 @@ def test_padding_tells_samples_from_channels(rank, world):
 
     def collate(samples):
         images, targets = zip(*samples, strict=True)
-        return list(images), images, targets, torch.ones(3)
+        return list(images), torch.stack(images), list(targets), torch.ones(3)
 
-    data = Loaded(range(4 - rank), sample)
-    data.rank, data.world_size = rank, world
-    (batch,) = ShardedDeviceLoader(DataLoader(data, 4, collate_fn=collate), "xla")
-    expected = collate(map(sample, [0, 1, 2, 0 if rank else 3]))
+    data = DataLoader(Loaded(range(4 - rank), sample), 4, collate_fn=collate)
+    (batch,) = ShardedDeviceLoader(data, "xla", sharded=True)
+    expected = collate(map(sample, [0, 1, 2, 2 if rank else 3]))
     torch.testing.assert_close(batch, expected, check_device=False)
 
 
 class Own(DataLoader):
-    skip = 0
-
     def __iter__(self):
-        return iter(list(super().__iter__())[self.skip :])
+        yield from super().__iter__()
 
 
 @on_shared_ranks()
 def test_a_distributed_sampler_is_undone_in_any_loader(rank, world):
     sampler = DistributedSampler(range(7), shuffle=False)
-    for loader in (
-        Own(range(7), 2, sampler=sampler),
-        Own(range(7), 3, sampler=sampler),
-        DataLoader(torch.arange(7), None, sampler=BatchSampler(sampler, 3, False)),
-    ):
-        assert gathered(loader) == list(range(7))
+    lists = DataLoader(torch.arange(7), None, sampler=BatchSampler(sampler, 3, False))
+    assert gathered(lists) == list(range(7))
+    for size in (2, 3):
+        even = Own(range(8), size, sampler=DistributedSampler(range(8), shuffle=False))
+        assert gathered(even) == list(range(8))
     ready = torch.arange(13).split(2)
     assert gathered(DataLoader(ready, None, sampler=sampler)) == list(range(13))
 
 
-@pytest.mark.parametrize(
-    ("skip", "collate", "text"),
-    [(1, None, "other batches"), (0, torch.tensor, "may have sorted")],
-    ids=["resumed", "own collate_fn"],
-)
 @on_shared_ranks()
-def test_gathering_raises_if_the_padding_is_in_doubt(rank, world, skip, collate, text):
+def test_gathering_raises_if_the_padding_is_in_doubt(rank, world):
+    class Reversed(DistributedSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    class Batcher(BatchSampler):
+        pass
+
     sampler = DistributedSampler(range(7), shuffle=False)
-    loader = Own(range(7), 2, sampler=sampler, collate_fn=collate)
-    loader.skip = skip
-    with pytest.raises(ValueError if rank else CollectiveError, match=text):
-        gathered(loader)
-    assert len(list(ShardedDeviceLoader(loader, "xla"))) == 2 - skip  # Training needs no gather.
+    for loader in (
+        Own(range(7), 2, sampler=sampler),
+        DataLoader(range(7), 2, sampler=Reversed(range(7))),
+        DataLoader(range(7), batch_sampler=Batcher(sampler, 2, False)),
+    ):
+        with pytest.raises(ValueError, match="Leave the sampler out"):
+            gathered(loader)
+        assert len(list(ShardedDeviceLoader(loader, "xla"))) == 2  # Training needs no gather.
+
+
+@on_shared_ranks()
+def test_a_distributed_sampler_must_cover_the_data(rank, world):
+    for replicas, place in ((2, 0), (4, rank)):
+        with pytest.raises(ValueError, match="read only the shards"):
+            gathered(DataLoader(range(8), sampler=DistributedSampler(range(8), replicas, place)))
 
 
 @on_shared_ranks()
@@ -322,7 +338,7 @@ def test_a_stuck_read_does_not_hold_up_other_loaders(monkeypatch):
         began.set()
         yield go_on.wait(30)
 
-    thread = threading.Thread(target=list, args=(randomness.in_turns(stuck()),))
+    thread = threading.Thread(target=list, args=(randomness.each_within(randomness.turn, stuck()),))
     thread.start()
     began.wait()
     with randomness.Generators(3).in_use():

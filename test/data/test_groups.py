@@ -105,18 +105,16 @@ def test_groups_that_cannot_be_right_are_refused(rank, world):
         ShardedDeviceLoader(plain, "xla", group=groups()[1 - rank % 2])
     with pytest.raises(TypeError, match="expected an xlax process group, got list"):
         ShardedDeviceLoader(plain, "xla", group=[0, 1])
-    declared = Numbers(range(8))
-    declared.rank, declared.world_size = rank, world
-    for given in (DataLoader(range(8), sampler=DistributedSampler(range(8))), DataLoader(declared)):
-        with pytest.raises(ValueError, match=r"group's 2 ranks, .* sharded over 4"):
-            over_my_group(given)
+    for is_sharded in (None, True):
+        with pytest.raises(ValueError, match=r"group's 2 ranks .* DistributedSampler for 4"):
+            for_all = DataLoader(range(8), sampler=DistributedSampler(range(8)))
+            over_my_group(for_all, sharded=is_sharded)
 
 
 @on_shared_ranks(4)
 def test_sharded_replaces_the_comparison(rank, world):
     read = []
     data = Computed(8, lambda i: read.append(i) or i)
-    data.rank, data.world_size = rank, world
     split = ShardedDeviceLoader(DataLoader(data, 2), "xla", sharded=False, group=dist.group.WORLD)
     assert not read
     assert gathered(split) == list(range(8))

@@ -43,13 +43,15 @@ def test_workers_and_collate_fn_are_kept(rank, world):
 
     seed(0)
     for persistent in (False, True):
-        loader = sharded(
+        plain = DataLoader(
             Computed(11, item),
+            2,
             num_workers=2,
             collate_fn=collate,
             persistent_workers=persistent,
             worker_init_fn=lambda _: os.environ.update(STARTED="yes"),
         )
+        loader = ShardedDeviceLoader(plain, "xla", sharded=False)
         next(iter(loader))
         pids = set()
         for _ in range(2):
@@ -183,7 +185,8 @@ def test_an_error_in_the_data_reaches_every_rank(rank, world, data, workers):
 @on_shared_ranks()
 def test_an_error_in_the_sampler_reaches_every_rank(rank, world):
     with fails_on_rank_1():
-        list(sharded(range(12), sampler=map(read_item, range(12))))
+        plain = DataLoader(range(12), 2, sampler=map(read_item, range(12)))
+        list(ShardedDeviceLoader(plain, "xla", sharded=False))
 
 
 def test_bad_arguments():

@@ -62,7 +62,7 @@ def test_ragged_rows_are_gathered_beside_columns(rank, world):
     loader = sharded(range(11))
     for ids, batch in zip(torch.arange(11).split(4), loader, strict=True):
         rows = [torch.arange(2 + i // 2) for i in batch.tolist()]
-        ragged, both = loader.gather({"rows": rows, "both": (batch, batch)}).values()
+        ragged, both = loader.gather({"rows": rows, "both": (batch, batch)}, samples=True).values()
         assert [column.tolist() for column in both] == [ids.tolist()] * 2
         assert [len(row) for row in ragged] == [2 + i // 2 for i in ids.tolist()]
 
@@ -121,10 +121,15 @@ def test_a_result_keeps_its_axis_in_a_short_step(rank, world, count):
     loader, width = time_major(count, 5, 4), (count - 7) // 2
     for ids, batch in zip(torch.arange(count).split(8), loader, strict=True):
         scores = batch[0].cpu()[:, None] + 100 * torch.arange(width)
-        found = loader.gather({"rows": scores, "array": scores.numpy(), "columns": scores.T})
         expected = ids[:, None] + 100 * torch.arange(width)
+        if len(scores) == width:
+            with pytest.raises(ValueError, match="Pass dim=1 or dim=0"):
+                loader.gather(scores)
+        else:
+            same(loader.gather(scores), expected)
+        found = loader.gather({"rows": scores, "array": scores.numpy()}, dim=0)
         assert found["rows"].tolist() == found["array"].tolist() == expected.tolist()
-        same(found["columns"], expected.T)
+        same(loader.gather(scores.T, dim=1), expected.T)
 
 
 @on_shared_ranks()

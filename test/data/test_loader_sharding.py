@@ -178,14 +178,15 @@ STEPS = [[[0, 1], [2, 3], [4]], [[5, 6], [7, 7], [4]], [[0, 1], [2, 3], [4]]]
 
 
 @on_shared_ranks(3)
-def test_declared_uneven_shards_take_the_same_steps(rank, world):
+def test_attributes_do_not_make_a_loader_sharded(rank, world):
     declared = Numbers(SHARDS[rank])
     declared.rank, declared.world_size = rank, world
-    assert epoch(sharded(declared)) == (STEPS[rank], [0, 1, 5, 6, 2, 3, 7, 4])
+    with pytest.raises(ValueError, match="pass sharded=True"):
+        epoch(sharded(declared))
 
 
 @on_shared_ranks(3)
-def test_undeclared_uneven_shards_take_the_same_steps(rank, world):
+def test_uneven_shards_take_the_same_steps(rank, world):
     part, expected = SHARDS[rank], STEPS[rank]
     for data, workers in ((part, 0), (Numbers(part), 0), (Numbers(part), 1)):
         loader = own_part(data, num_workers=workers)

@@ -31,7 +31,7 @@ def test_each_tensor_keeps_its_axis_in_a_short_step(rank, world):
     loader = ShardedDeviceLoader(DataLoader(range(12), 4, collate_fn=collate), "xla", batchdim=1)
     for ids, (tokens, labels, weights) in zip(torch.arange(12).split(8), loader, strict=True):
         same(tokens, ids.repeat(5, 1))
-        same(loader.gather(labels + 0), torch.stack([ids, -ids], 1))
+        same(loader.gather(labels + 0, dim=0), torch.stack([ids, -ids], 1))
         same(weights, [7, 8])
 
 
@@ -53,7 +53,7 @@ def test_what_cannot_form_one_batch_is_refused(rank, world):
         return torch.tensor(items * 2)
 
     start()
-    with pytest.raises(ValueError if rank else CollectiveError, match="drop_last=True"):
+    with pytest.raises(CollectiveError, match="drop_last=True"):
         list(sharded(range(7), 4, collate_fn=two_views))
     with pytest.raises(ValueError, match="is a PackedSequence"):
         list(sharded(list(torch.ones(4, 3)), collate_fn=pack_sequence))

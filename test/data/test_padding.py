@@ -91,15 +91,11 @@ def test_a_batch_that_joins_its_samples_stays_whole(rank, world, arrange):
 
 
 @on_shared_ranks()
-def test_joined_samples_are_padded_if_they_keep_their_order(rank, world):
+def test_a_batch_stays_short_if_its_padding_is_in_doubt(rank, world):
     (batch,) = sharded(range(7), 4, collate_fn=Graphs)
-    same(batch.sizes, [5, 6, 7, 5] if rank else [1, 2, 3, 4])
-
-
-@on_shared_ranks()
-def test_the_size_that_a_batch_states_counts_the_padding(rank, world):
+    same(batch.sizes, [5, 6, 7] if rank else [1, 2, 3, 4])
     (batch,) = sharded(range(7), 4, collate_fn=lambda x: (torch.rand(len(x)), len(x)))
-    assert (len(batch[0]), batch[1]) == (4, 4)
+    assert (len(batch[0]), batch[1]) == (4 - rank, 4 - rank)
 
 
 @on_shared_ranks()
@@ -200,7 +196,7 @@ def test_a_data_set_may_fetch_columns(rank, world):
     assert ids(table) == list(range(15))
     assert ids(table, sampler=DistributedSampler(table, shuffle=False)) == list(range(15))
     for count in (16, 13):
-        with pytest.raises(ValueError, match="hold different data"):
+        with pytest.raises(ValueError, match="pass sharded=True"):
             ids(Table(range(rank, count, world)))
         assert sorted(ids(Table(range(rank, count, world)), own_part)) == list(range(count))
 
@@ -244,9 +240,8 @@ def test_a_stream_that_ends_early_on_one_rank_fails(rank, world, drop_last):
 
 
 @on_shared_ranks()
-def test_an_error_in_one_shard_s_sampler_comes_in_its_step(rank, world):
+def test_an_error_in_one_shard_s_sampler_reaches_every_rank(rank, world):
     sampler = (1 // (4 - i) if rank else i for i in range(8))
     steps = iter(ShardedDeviceLoader(DataLoader(range(8), 2, sampler=sampler), "xla", sharded=True))
-    next(steps), next(steps)
     with pytest.raises(ZeroDivisionError if rank else CollectiveError):
-        next(steps)
+        list(steps)

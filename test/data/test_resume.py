@@ -12,32 +12,20 @@ import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader, DistributedSampler
 
 from torch_xla_ext import CollectiveError, ShardedDeviceLoader
-from torch_xla_ext.data import autodetect
-from torch_xla_ext.patching.installers import replaced
 
 from harness import on_ranks, on_shared_ranks, run_ranks, shared_dir
-from loader_helpers import Computed, Numbers, everyones, gathered, seed, sharded
-
-
-class Drawing:
-    """A sampler that draws from a global generator for each index."""
-
-    def __init__(self, items):
-        self.items = items
-
-    def __iter__(self):
-        return iter(Numbers(self.items, random.randrange))
-
-
-class Private(Numbers):
-    def __init__(self, items, generator):
-        super().__init__(items, lambda n: int(generator.random() * n))
-        self.generator = generator
-
-
-class Subclass(DataLoader):
-    def __iter__(self):
-        yield from super().__iter__()
+from loader_helpers import (
+    Computed,
+    Drawing,
+    Numbers,
+    Private,
+    Subclass,
+    everyones,
+    gathered,
+    seed,
+    sharded,
+)
+from position_helpers import ids, loaders, stored
 
 
 def own(items):
@@ -160,23 +148,23 @@ def test_a_generator_goes_on_between_epochs(rank, world):
     assert gathered(after) == gathered(before) != first
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@on_shared_ranks(3)
-def test_a_stream_that_was_found_to_be_sharded_resumes(rank, world, workers):
-    def make():
-        return sharded(Numbers(own(range(30)), random.randrange), num_workers=workers)
-
-    with pytest.raises(ValueError, match="hold different data"):
-        gathered(make())
-    before = make()
-    for epoch in range(2):  # It is read in another way once it is known to be sharded.
-        # As it was when a stream that differed counted as sharded, and such positions were saved.
-        with replaced(autodetect, "refuse_different_data", lambda: None):
-            first, state = gathered(before, steps=2), saved(before)
-        assert state["epoch"] == epoch
-        for after in (make(), before):
-            after.load_state_dict(state)
-            assert sorted(first + gathered(after)) == list(range(30))
+@pytest.mark.filterwarnings("ignore:.*StopIteration")
+@on_shared_ranks()
+def test_positions_of_version_1_resume(rank, world):
+    alone = [dist.new_group([0]), dist.new_group([1])][rank]
+    for case in stored():
+        state, found = case["state"], []
+        for steps in (1, None):  # What is saved after resuming must resume too.
+            seed(99 + rank)
+            plain, is_sharded = loaders(rank)[case["loader"]]
+            group = alone if case.get("group") else None
+            loader = ShardedDeviceLoader(plain, "xla", group=group, sharded=is_sharded)
+            loader.load_state_dict(state)
+            found += gathered(loader, ids, steps)
+            state = loader.state_dict()
+            if not found:
+                break
+        assert found == case["rest"], case["loader"]
 
 
 @on_shared_ranks(3)

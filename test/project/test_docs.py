@@ -91,5 +91,5 @@ def test_each_feature_that_works_names_its_tests():
 @pytest.mark.quick
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    names = {page.name for page in PAGES[1:-1]} - {"data-details.md"}  # A part of data.md.
+    names = {page.name for page in PAGES[1:-1]}
     assert [name for name in names if f"docs/{name}" not in readme] == []

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from torch_xla_ext.data import autodetect, digests, draws, padding, plan, randomness
+from torch_xla_ext.data import columns, digests, plan, randomness, torch_loader
 
 pytestmark = pytest.mark.quick
 
@@ -44,13 +44,6 @@ def test_dealing_and_gathering_gives_each_sample_once_in_order(count, world, siz
     assert sum(padding) == -count % world  # No less would do.
 
 
-@given(counts, worlds, sizes, st.booleans())
-def test_the_number_of_steps_is_that_of_one_large_batch(count, world, size, drop_last):
-    batches = len(BatchSampler(range(count), size, drop_last))
-    expected = len(BatchSampler(range(count), size * world, drop_last))
-    assert plan.steps(batches, world, drop_last) == expected
-
-
 @given(st.lists(sizes, min_size=1, max_size=6), st.integers(0, 3))
 def test_batches_of_different_sizes_stay_whole(lengths, idle_ranks):
     batches = [[(i, j) for j in range(length)] for i, length in enumerate(lengths)]
@@ -68,9 +61,7 @@ def test_a_distributed_sampler_is_undone(count, world, size, drop_last, copies):
     seen, done = [], 0
     for batches in zip(*(BatchSampler(each, size, False) for each in samplers), strict=True):
         rows = len(batches[0])
-        seen += gathered(
-            batches, [plan.interleaved_share(rows, done, r, world, count) for r in ranks]
-        )
+        seen += gathered(batches, [plan.dealt_share(rows, done, each) for each in samplers])
         done += rows
     assert seen == list(range(count - count % world if drop_last else count))
 
@@ -84,6 +75,11 @@ class Batch:
     extra: dict
 
 
+def padded(batch, have, longest, rows):
+    outline = columns.Layout((rows,), (0,)).outline(longest)
+    return columns.pad(batch, columns.Layout((have,), (0,)), rows, outline)
+
+
 @given(sizes, st.integers(1, 9))
 def test_resizing_repeats_the_rows_of_every_column(rows, more):
     def make(ids):
@@ -92,10 +88,9 @@ def test_resizing_repeats_the_rows_of_every_column(rows, more):
         return Batch(Pair(torch.tensor(ids)[:, None].repeat(1, rows), list(names)), extra)
 
     batch = make(range(rows))
-    assert autodetect.count_rows(batch, 0) == rows
-    theirs = padding.outline(make(range(50, 50 + rows + more)))
-    resized = padding.pad(batch, rows, rows + more, theirs, 0)
-    assert repr(resized) == repr(make([i % rows for i in range(rows + more)]))
+    assert columns.count_rows(batch, 0) == rows
+    resized = padded(batch, rows, make(range(50, 50 + rows + more)), rows + more)
+    assert repr(resized) == repr(make([min(i, rows - 1) for i in range(rows + more)]))
 
 
 def stacked(samples, noise):
@@ -135,19 +130,17 @@ def test_the_real_samples_come_first_whatever_collate_fn_does(items, more, form,
         items = noise.sample(items, len(items)) if shuffles else items
         return join([torch.full((length,), value) for value, length in items], noise)
 
-    wanted = plan.Share(len(items) + more, len(items))
-    padded = collate(plan.cycle(items, wanted.rows))
-    batch, share = padding.from_both(collate(items), padded, wanted)
-    found = [(int(row[0]), len(row)) for row in split(batch)]
-    assert (len(found), share.real) == (share.rows, len(items))
-    assert sorted(found[: share.real]) == sorted(items)
-    assert share == wanted or (join is joined and shuffles)
+    rows, batch = len(items) + more, collate(items)
+    result = padded(batch, len(items), collate((items * rows)[:rows]), rows)
+    found = [(int(row[0]), len(row)) for row in split(batch if result is None else result)]
+    assert sorted(found[: len(items)]) == sorted(items)
+    assert len(found) == rows or (join is joined and result is None)
 
 
 @given(st.integers(0, 99), st.integers(0, 99), st.integers(0, 9), st.none() | st.integers(0, 9))
 def test_a_record_repeats_an_epoch_s_draws(first_seed, second_seed, earlier_epochs, common_seed):
     def epoch(loader, record):
-        state = draws.Draws(loader, common_seed, record)
+        state = randomness.Draws(torch_loader.generators(loader), common_seed, record)
         with state.opening():
             found = [torch.cat(list(loader)).tolist(), random.random(), np.random.normal()]
         with state.later().in_use():
@@ -160,9 +153,9 @@ def test_a_record_repeats_an_epoch_s_draws(first_seed, second_seed, earlier_epoc
     with randomness.Generators(0).in_use():
         loader = job(first_seed)
         expected, record = [epoch(loader, None) for _ in range(earlier_epochs + 1)][-1]
-        loader, before = job(second_seed), randomness.fingerprint()
+        loader, before = job(second_seed), randomness.save(randomness._GLOBAL)
         assert epoch(loader, record) == (expected, record)
-        assert randomness.fingerprint() == before
+        assert randomness.save(randomness._GLOBAL) == before
 
 
 def test_a_digest_follows_the_content_only():

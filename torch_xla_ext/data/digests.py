@@ -1,4 +1,4 @@
-"""Hashes that are equal in all processes for equal data."""
+"""Hashes that are equal in all processes for equal data. Saved positions depend on their values."""
 
 import hashlib
 import numbers
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_xla_ext.data import columns
 from torch_xla_ext.utils import trees
 
 # A glimpse reads this many parts of a container, elements of an array, and levels of nesting.
@@ -34,7 +33,7 @@ def _hash(*parts: bytes) -> bytes:
     return hashlib.sha256(b"".join(parts)).digest()[:16]
 
 
-def _elements(array: columns.Array, whole: bool) -> bytes:
+def _elements(array: torch.Tensor | np.ndarray, whole: bool) -> bytes:
     if isinstance(array, torch.Tensor):
         if array.is_nested:
             return b"".join(_elements(row, whole) for row in array.unbind())
@@ -53,7 +52,7 @@ def _digest(value: Any, levels: int | None) -> bytes:
     """With a number of `levels` it is a glimpse."""
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         return _digest(value.tolist(), levels)
-    if isinstance(value, columns.Array):
+    if isinstance(value, torch.Tensor | np.ndarray):
         return _hash(_elements(value, levels is None))
     if isinstance(value, str | bytes | range | numbers.Number | os.PathLike | None):
         return _hash(repr(value).encode())
@@ -72,9 +71,7 @@ def _digest(value: Any, levels: int | None) -> bytes:
         return _hash(*sorted(_digest(key, inner) + _digest(part, inner) for key, part in entries))
     if fields := trees.children(value):
         return _digest(fields, levels)
-    if fields := trees.attributes(
-        value
-    ):  # They can lead to the whole data set, or back to the object.
+    if fields := trees.attributes(value):  # They can lead to the whole data set, or back here.
         return _digest(fields, levels or _LEVELS)
     return _hash(re.sub("0x[0-9a-f]+", "", repr(value)).encode())
 

@@ -22,6 +22,10 @@ T = TypeVar("T")
 _HOST = Route("on the device, each step's message would wait for the last step's program")
 
 
+class DisagreementError(CollectiveMismatchError, ValueError):
+    """The ranks gave the loader different data or arguments."""
+
+
 def _timeout_of(group: Any) -> datetime.timedelta:
     """torch_xla's group keeps it in an attribute, and torch's own in their backends' options."""
     options = (getattr(backend, "options", None) for backend in c10d.backends_of(group))
@@ -86,45 +90,42 @@ class HostGroup:
         engine = self.process_group.engine
         return ObjectTransport(engine, "ShardedDeviceLoader", detail, _HOST).run(move, sys.maxsize)
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value."""
-        if self.size == 1:
-            return [value]
-        return self._move("", lambda exchange: exchange.gather_object(value, None))
-
     def broadcast(self, value: Any, root: int) -> Any:
         got = self._move(f"src={root}", lambda exchange: exchange.broadcast_object(value, root))
         return value if self.rank == root else got[0]
 
-    def report(self, work: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
-        """`work` gives a result and a note. Returns the result and all ranks' notes.
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+        return [value] if self.size == 1 else self._move("", lambda x: x.gather_object(value, None))
+
+    def report(self, work: Callable[[], T], note: Callable[[T], Any]) -> tuple[T, list[Any]]:
+        """This rank's result of `work`, and every rank's `note` on its own.
 
         If it fails on a rank, that rank raises its error and the others a CollectiveError.
         """
         try:
-            result, note = work()
+            result = work()
         except CollectiveError:
             raise
         except Exception as error:
             self.exchange((f"{type(error).__name__}: {error}", None))
             raise
-        outcomes = self.exchange((None, note))
+        outcomes = self.exchange((None, note(result)))
         failed = {rank: why for rank, (why, _) in zip(self.ranks, outcomes, strict=True) if why}
         if failed:
-            raise CollectiveError(
-                f"ShardedDeviceLoader failed on {name_ranks(failed)}: {failed[min(failed)]}", failed
-            )
-        return result, [note for _, note in outcomes]
+            text = f"ShardedDeviceLoader failed on {name_ranks(failed)}: {failed[min(failed)]}"
+            raise CollectiveError(text, failed)
+        return result, [each for _, each in outcomes]
 
     def attempt(self, work: Callable[[], T]) -> T:
-        return self.report(lambda: (work(), None))[0]
+        return self.report(work, lambda _: None)[0]
+
+    def ask(self, work: Callable[[], T]) -> list[T]:
+        return self.report(work, lambda result: result)[1]
 
     def require_equal(self, notes: Sequence[Any], what: str, advice: str) -> None:
         ranks_by_note = ranks_by_text(zip(self.ranks, map(str, notes), strict=True))
         if len(ranks_by_note) > 1:
-            usual = max(ranks_by_note.values(), key=len)
-            lines = [f"  {name_ranks(ranks)}: {note}" for note, ranks in ranks_by_note.items()]
-            raise CollectiveMismatchError(
-                "\n".join([f"The ranks disagree on {what}", *lines, advice]),
-                set(self.ranks) - set(usual),
-            )
+            culprits = set(self.ranks) - {*max(ranks_by_note.values(), key=len)}
+            lines = "".join(f"  {name_ranks(who)}: {note}\n" for note, who in ranks_by_note.items())
+            raise DisagreementError(f"The ranks disagree on {what}\n{lines}{advice}", culprits)

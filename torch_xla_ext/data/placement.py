@@ -14,36 +14,17 @@ from torch_xla_ext.data import columns, digests
 from torch_xla_ext.data.host_group import HostGroup
 from torch_xla_ext.utils import trees
 
-# For each tensor of a batch, the dimension that runs over the samples, if there is one.
-Axes = dict[trees.Path, int | None]
-
-
-def _map_tensors(batch: Any, change: Callable[[torch.Tensor, trees.Path], Any]) -> Any:
-    return trees.map_movable(
-        batch, lambda leaf, path: change(leaf, path) if isinstance(leaf, torch.Tensor) else leaf
-    )
-
 
 class Placement:
-    """One device for each rank. Any thread may call `upload`."""
+    """One device for each rank."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def find_axes(self, batch: Any, rows: int) -> Axes:
-        """What `upload` and `form` must know. It is called for the batches in their order."""
-        return {}
-
-    def require_rows(self, rows: int, longest: int) -> None:
-        """Raise if this rank's batch may not be shorter than the step's longest."""
-
-    def upload(self, batch: Any, axes: Axes) -> Any:
+    def prepare(self, batch: Any, rows: int) -> tuple[Callable[[], Any], str]:
+        """An upload for any thread, and what must be equal on all ranks. Call it in order."""
         send = functools.partial(xm.send_cpu_data_to_device, device=self._device)
-        return trees.upload(batch, send)
-
-    def form(self, batch: Any, axes: Axes) -> str:
-        """What must be equal on all ranks, besides the number of rows."""
-        return ""
+        return torch.no_grad()(lambda: trees.upload(batch, send)), ""
 
     def finish(self, batch: Any) -> Any:
         """The part that belongs in the step's graph."""
@@ -82,81 +63,51 @@ class SpmdPlacement(Placement):
         self._local = len(ids[0])
         self._mesh = xs.Mesh([i for row in ids for i in row], (group.size, self._local))
 
-    def find_axes(self, batch: Any, rows: int) -> Axes:
-        axes: Axes = {}
+    def _send(self, tensor: torch.Tensor, axis: int | None) -> torch.Tensor:
+        if axis is None:
+            return xm.send_cpu_data_to_device(tensor, self._device)[0]
+        divides = tensor.shape[axis] % self._local == 0
+        spec = [((0, 1) if divides else 0) if dim == axis else None for dim in range(tensor.ndim)]
+        shards = tensor.chunk(self._local, axis) if divides else [tensor] * self._local
+        sharding = self._mesh.get_op_sharding(tuple(spec))
+        return xla.from_local_shards([shard.contiguous() for shard in shards], sharding)
 
-        def find(leaf: Any, path: trees.Path) -> Any:
+    def prepare(self, batch: Any, rows: int) -> tuple[Callable[[], Any], str]:
+        keys = list(batch) if isinstance(batch, Mapping) else []
+        if isinstance(self._wanted, Mapping) and (unknown := [*self._wanted.keys() - keys]):
+            raise ValueError(
+                f"input_sharding names {unknown}, but the batch is a {type(batch).__name__} "
+                f"with the keys {keys}; use its keys, or one ShardingSpec for all tensors."
+            )
+        axes, form = dict[trees.Path, int | None](), []
+
+        def look(leaf: Any, path: trees.Path) -> Any:
+            name = columns.name("batch", path)
             if isinstance(leaf, PackedSequence) and not self._is_alone:
                 raise ValueError(
-                    "Under SPMD all processes' rows form one batch, but "
-                    f"{columns.name('batch', path)} is a PackedSequence, which has no rows. Make "
-                    "collate_fn return a tensor that is padded to a fixed length, and the lengths."
+                    f"Under SPMD all processes' rows form one batch, but {name} is a PackedSequence"
+                    ". Make collate_fn return a tensor of a fixed length, and the lengths."
                 )
-            if isinstance(leaf, torch.Tensor):
-                key = path, leaf.ndim
-                dims = self._dims.get(key, [self._batchdim, 0])
-                dims = self._dims[key] = [d for d in dims if leaf.shape[d : d + 1] == (rows,)]
+            if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
+                dims = self._dims.setdefault((path, leaf.ndim), [self._batchdim, 0])
+                dims[:] = [dim for dim in dims if leaf.shape[dim : dim + 1] == (rows,)]
                 axes[path] = dims[0] if dims else None
+                # Without rows it is replicated, so its value must be equal too.
+                value = "" if dims else f" with checksum {digests.digest(leaf)[:4].hex()}"
+                form.append(f"{name}: {columns.describe(leaf, axes[path])}{value}")
             return leaf
 
-        trees.map_movable(batch, find)
-        return axes
+        def send(leaf: Any, path: trees.Path) -> Any:
+            return self._send(leaf.detach(), axes[path]) if path in axes else leaf
 
-    def require_rows(self, rows: int, longest: int) -> None:
-        if rows != longest:
-            raise ValueError(
-                f"Under SPMD every process must have the step's {longest} rows, but this one has "
-                f"{rows}, and its batch has parts that do not show how to pad it. Give each part "
-                "one row for each sample, or pass drop_last=True to the DataLoader."
-            )
-
-    def _start_spec(self, tensor: torch.Tensor, axis: int) -> tuple[Any, ...]:
-        axes = (0, 1) if tensor.shape[axis] % self._local == 0 else 0
-        return tuple(axes if dim == axis else None for dim in range(tensor.ndim))
-
-    def upload(self, batch: Any, axes: Axes) -> Any:
-        if isinstance(self._wanted, Mapping):
-            keys = list(batch) if isinstance(batch, Mapping) else []
-            if unknown := [key for key in self._wanted if key not in keys]:
-                raise ValueError(
-                    f"input_sharding names {unknown}, but the batch is a {type(batch).__name__} "
-                    f"with the keys {keys}; use its keys, or one ShardingSpec for all tensors."
-                )
-
-        def send(tensor: torch.Tensor, path: trees.Path) -> torch.Tensor:
-            if not tensor.is_cpu:
-                return tensor
-            if (axis := axes[path]) is None:
-                return xm.send_cpu_data_to_device(tensor, self._device)[0]
-            spec = self._start_spec(tensor, axis)
-            shards = tensor.chunk(self._local, axis) if spec[axis] else [tensor] * self._local
-            shards = [shard.contiguous() for shard in shards]
-            return xla.from_local_shards(shards, self._mesh.get_op_sharding(spec))
-
-        return _map_tensors(batch, send)
-
-    def form(self, batch: Any, axes: Axes) -> str:
-        parts = []
-
-        def describe(tensor: torch.Tensor, path: trees.Path) -> torch.Tensor:
-            axis = axes[path]
-            text = f"{columns.name('batch', path)}: {columns.describe(tensor, axis)}"
-            if axis is None:  # It is replicated, so its value must be equal too.
-                text += f" with checksum {digests.digest(tensor)[:4].hex()}"
-            parts.append(text)
-            return tensor
-
-        _map_tensors(batch, describe)
-        return ", ".join(parts)
+        trees.map_movable(batch, look)
+        return lambda: trees.map_movable(batch, send), ", ".join([*form, f"{rows} rows"])
 
     def finish(self, batch: Any) -> Any:
-        def reshard(tensor: torch.Tensor, path: trees.Path) -> torch.Tensor:
+        def reshard(leaf: Any, path: trees.Path) -> Any:
             spec = self._wanted.get(path[0]) if isinstance(self._wanted, Mapping) else self._wanted
-            if spec is not None and spec.can_apply(tensor):
-                xla.reshard(tensor, spec.mesh.get_op_sharding(spec.partition_spec))
-            return tensor
+            if spec is not None and isinstance(leaf, torch.Tensor) and spec.can_apply(leaf):
+                xla.reshard(leaf, spec.mesh.get_op_sharding(spec.partition_spec))
+            return leaf.to(self._device) if isinstance(leaf, PackedSequence) else leaf
 
-        batch = trees.map_movable(
-            batch, lambda x, _: x.to(self._device) if isinstance(x, PackedSequence) else x
-        )
-        return batch if self._wanted is None else _map_tensors(batch, reshard)
+        return trees.map_movable(batch, reshard)

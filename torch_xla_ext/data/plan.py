@@ -1,4 +1,4 @@
-"""The arithmetic of a step: which rank gets which samples, and how to undo that. Pure."""
+"""The arithmetic of a step: which rank gets which samples, and how to undo that."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,23 +15,11 @@ class Share(NamedTuple):
     # If the ranks' rows interleave: the place of the first in the step, and their distance.
     interleave: tuple[int, int] | None = None
 
-    @property
-    def is_mixed(self) -> bool:
-        """Whether the order of the rows matters: there is padding, and more than one sample."""
-        return 1 < self.real < self.rows
-
-
-NOTHING = Share(0, 0)
-
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, size)):
         yield chunk
-
-
-def cycle(items: Sequence[T], count: int) -> list[T]:
-    return [items[i % len(items)] for i in range(count)]
 
 
 def split(items: Sequence[T], ranks: int) -> list[Sequence[T]]:
@@ -44,16 +32,16 @@ def take(batches: Sequence[Sequence[Any]], rank: int) -> tuple[list[Any], Share]
     """A rank's batch, as long as the longest. It repeats its own samples, or else another's."""
     longest = max(batches, key=len)
     mine = batches[rank] if rank < len(batches) else ()
-    return cycle(mine or longest, len(longest)), Share(len(longest), len(mine))
+    repeated = itertools.islice(itertools.cycle(mine or longest), len(longest))
+    return list(repeated), Share(len(longest), len(mine))
 
 
-def steps(batches: int, ranks: int, drop_last: bool) -> int:
-    return batches // ranks if drop_last else -(-batches // ranks)
-
-
-def interleaved_share(rows: int, done: int, rank: int, ranks: int, total: int) -> Share:
-    """The share of a DistributedSampler over `total` samples, after `done` rows on this rank."""
-    real = len(range(done * ranks + rank, total, ranks))
+def dealt_share(rows: int, done: int, sampler: Any) -> Share:
+    """The share that a DistributedSampler gives a rank after its first `done` rows, if any."""
+    if sampler is None:
+        return Share(rows, rows)
+    rank, ranks = sampler.rank, sampler.num_replicas
+    real = len(range(done * ranks + rank, len(sampler.dataset), ranks))
     return Share(rows, min(rows, real), (rank, ranks))
 
 

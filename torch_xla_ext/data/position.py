@@ -1,12 +1,10 @@
 """How far a loader has come: the content of its `state_dict`."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch_xla_ext.data import digests, torch_loader
-from torch_xla_ext.data.draws import Record
+from torch_xla_ext.data import digests
 
 VERSION = 1
 
@@ -18,32 +16,11 @@ def follow(trail: bytes, marks: Iterable[bytes]) -> bytes:
     return trail
 
 
-def checksum(trails: list[bytes]) -> str:
+def checksum(trails: Iterable[bytes]) -> str:
     return digests.digest(b"/".join(trails)).hex()
 
 
-def _epoch_counters(loader: Any) -> dict[str, Any]:
-    return {
-        str(number): part
-        for number, part in enumerate(torch_loader.parts(loader))
-        if hasattr(part, "set_epoch") and isinstance(getattr(part, "epoch", None), int)
-    }
-
-
-def save_set_epochs(loader: Any) -> str:
-    """What was passed to `set_epoch`, as to that of a DistributedSampler."""
-    return json.dumps({name: part.epoch for name, part in _epoch_counters(loader).items()})
-
-
-def restore_set_epochs(loader: Any, text: str) -> None:
-    saved = json.loads(text)
-    for name, part in _epoch_counters(loader).items():
-        if name in saved:
-            part.set_epoch(saved[name])
-
-
-@dataclasses.dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """It is equal on all ranks, so any one can save it for all.
 
     Its fields are numbers and strings, since `torch.distributed.checkpoint` loads only into a state
@@ -52,26 +29,21 @@ class Position:
 
     ranks: int
     epoch: int = 0
-    # The steps of the epoch that the loader has given out.
     step: int = 0
-    # JSON with each rank's `Record`: from the epoch's start, or at step 0 from the last one's end.
+    # JSON with each rank's generators: from the epoch's start, or at step 0 from the last's end.
     generators: str = "[]"
+    # JSON with what was passed to `set_epoch`, as to that of a DistributedSampler.
     set_epochs: str = "{}"
     checksum: str = ""
-    sharded: bool = False
-    # Whether StopIteration has made this step the last.
-    stopped: bool = False
+    sharded: bool = False  # Whether each rank has read its own part under its own seed.
+    stopped: bool = False  # Whether StopIteration has made this step the last.
 
-    def __str__(self) -> str:
-        within = f" with checksum {self.checksum[:8]}" if self.step else ""
-        return f"epoch {self.epoch}, step {self.step}{within}"
-
-    def record(self, rank: int) -> Record:
+    def record(self, rank: int) -> dict[str, str]:
         records = json.loads(self.generators)
         return records[rank] if len(records) == self.ranks else {}
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, **dataclasses.asdict(self)}
+        return {"version": VERSION, **self._asdict()}
 
     @classmethod
     def from_dict(cls, state: Any, ranks: int) -> "Position":
@@ -82,22 +54,19 @@ class Position:
             )
         if state.get("version", VERSION) != VERSION:
             raise ValueError(
-                f"load_state_dict expected a state of version {VERSION}, got version "
-                f"{state['version']!r}; load it with the release of torch_xla_ext that saved it."
+                f"Expected a state of version {VERSION}, got version {state['version']!r}; load it "
+                "with the release of torch_xla_ext that saved it."
             )
         for name, usual in cls(ranks).to_dict().items():
             value = state.get(name)
             if type(value) is not type(usual) or (isinstance(value, int) and value < 0):
                 kind = "a whole number" if type(usual) is int else f"a {type(usual).__name__}"
                 got = f"{value!r:.40}" if name in state else f"only the keys {list(state)}"
-                raise ValueError(
-                    f"load_state_dict expected {kind} as the state's {name!r}, got {got}; {advice}"
-                )
-        found = cls(**{field.name: state[field.name] for field in dataclasses.fields(cls)})
-        if found.step and found.ranks != ranks:
+                raise ValueError(f"Expected {kind} as the state's {name!r}, got {got}; {advice}")
+        if state["step"] and state["ranks"] != ranks:
             raise ValueError(
-                f"load_state_dict expected a state from a group of {ranks}, got one that a group "
-                f"of {found.ranks} saved within an epoch. Resume on as many ranks as before, or "
+                f"Expected a state from a group of {ranks}, got one that a group of "
+                f"{state['ranks']} saved within an epoch. Resume on as many ranks as before, or "
                 "from a state that was saved between two epochs."
             )
-        return dataclasses.replace(found, ranks=ranks)
+        return cls(*(state[name] for name in cls._fields))._replace(ranks=ranks)

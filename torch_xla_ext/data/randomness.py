@@ -1,96 +1,51 @@
-"""Runs a data set's code under global random generators that all ranks have seeded alike."""
+"""Saves, repeats and replaces the state of the random generators from which an order comes."""
 
+import base64
 import contextlib
-import itertools
-import os
+import json
 import random
 import threading
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
+
+from torch_xla_ext.data import digests
 
 T = TypeVar("T")
+# By a generator's name, its state as JSON. Unlike a pickle, that is safe to load.
+Record = dict[str, str]
 
+_GLOBAL = {"torch": torch.default_generator, "random": random, "numpy": np.random}
+KINDS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+# Held while the global generators are replaced or recorded, and while a thread may draw from them.
+_lock = threading.RLock()
 # A read that takes longer may be waiting for the training loop, so the loop stops waiting for it.
 _PATIENCE_SECONDS = 10.0
 
 
-class _Turns:
-    """Keeps all loaders' prefetch threads out of their data sets while the generators are lent.
-
-    Any thread may use it.
-    """
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._loans = 0
-        self._reading_since: dict[int, float] = {}
-
-    def begin_read(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._loans)
-            self._reading_since[threading.get_ident()] = time.monotonic()
-
-    def end_read(self) -> bool:
-        """Whether this thread was reading."""
-        with self._changed:
-            self._changed.notify_all()
-            return self._reading_since.pop(threading.get_ident(), None) is not None
-
-    @contextlib.contextmanager
-    def loan(self) -> Iterator[None]:
-        changed = self._changed
-        try:
-            with changed:
-                self._loans += 1
-                end = max(self._reading_since.values(), default=0) + _PATIENCE_SECONDS
-                changed.wait_for(lambda: not self._reading_since, end - time.monotonic())
-            yield
-        finally:
-            with changed:
-                self._loans -= 1
-                changed.notify_all()
-
-
-_turns = _Turns()
-os.register_at_fork(after_in_child=_turns.reset)
-
-
-def in_turns(items: Iterable[T]) -> Iterator[T]:
-    """For a prefetch thread: no item is made while any `Generators` are in use."""
-    _turns.begin_read()
-    try:
-        for item in items:
-            _turns.end_read()
-            yield item
-            _turns.begin_read()
-    finally:
-        _turns.end_read()
-
-
 @contextlib.contextmanager
-def idle() -> Iterator[None]:
-    """For a prefetch thread that waits for the training loop in the middle of making an item."""
-    was_reading = _turns.end_read()
+def turn() -> Iterator[None]:
+    # A worker has no other thread, and may have been forked while one held the lock.
+    is_held = get_worker_info() is None and _lock.acquire(timeout=_PATIENCE_SECONDS)
     try:
         yield
     finally:
-        if was_reading:
-            _turns.begin_read()
+        if is_held:
+            _lock.release()
 
 
-def undisturbed() -> contextlib.AbstractContextManager[None]:
-    """Within it, no loader's prefetch thread draws from the global generators."""
-    return _turns.loan()
+def each_within(context: Callable[[], Any], items: Iterator[T]) -> Iterator[T]:
+    while True:
+        with context():
+            if (item := next(items, None)) is None:
+                return
+        yield item
 
 
-def draw_seed(generator: torch.Generator | None = None) -> int:
+def draw_seed(generator: torch.Generator | None) -> int:
     """The draw with which a DataLoader begins an epoch."""
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
@@ -102,58 +57,86 @@ def seed_all(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def _save() -> tuple[Any, ...]:
-    return torch.get_rng_state(), random.getstate(), np.random.get_state()
+def start_worker_alike(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    if worker_init_fn:
+        worker_init_fn(worker)
+        seed_all(getattr(get_worker_info(), "seed", 0))  # It may have seeded by rank.
 
 
-def _restore(state: tuple[Any, ...]) -> None:
-    torch.set_rng_state(state[0])
-    random.setstate(state[1])
-    np.random.set_state(state[2])
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False)
 
 
-def _comparable(state: tuple[Any, ...]) -> tuple[Any, ...]:
-    return state[0].numpy().tobytes(), state[1], state[2][1].tobytes(), state[2][2:]
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    else:
+        generator.set_state(state)
 
 
-def fingerprint() -> tuple[Any, ...]:
-    """It changes with each draw from a global generator."""
-    return _comparable(_save())
+def save(generators: dict[str, Any]) -> Record:
+    encoder = json.JSONEncoder(default=np.ndarray.tolist, separators=(",", ":"))
+    return {name: encoder.encode(_get_state(each)) for name, each in generators.items()}
+
+
+def restore(generators: dict[str, Any], record: Record) -> None:
+    for name in generators.keys() & record.keys():
+        _set_state(generators[name], json.loads(record[name]))
 
 
 class Generators:
-    """A second state for the global generators of torch, Python and NumPy.
-
-    No other thread may draw from them while it is in use. The loaders' own threads wait.
-    """
+    """A second state for the global generators. Only the training loop's thread may use it."""
 
     def __init__(self, seed: int) -> None:
-        with _turns.loan():
-            outer = _save()
-            seed_all(seed)
-            self._first = self._state = _save()
-            _restore(outer)
+        self._seed = seed
+        self._states: list[Any] = []
+
+    def _swap(self) -> None:
+        states, self._states = self._states, [*map(_get_state, _GLOBAL.values())]
+        for generator, state in zip(_GLOBAL.values(), states, strict=False):
+            _set_state(generator, state)
+        if not states:
+            seed_all(self._seed)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        with _turns.loan():
-            outer = _save()
-            _restore(self._state)
+        with turn():
+            self._swap()
             try:
                 yield
             finally:
-                self._state = _save()
-                _restore(outer)
+                self._swap()
 
-    def lent_to(self, items: Iterator[T]) -> Iterator[T]:
-        """The items, each made while these generators are in use."""
-        while True:
-            with self.in_use():
-                found = list(itertools.islice(items, 1))
-            if not found:
-                return
-            yield found[0]
 
-    @property
-    def were_drawn_from(self) -> bool:
-        return _comparable(self._state) != _comparable(self._first)
+class Draws:
+    """One epoch's draws on this rank, from the global generators and the loader's `private` ones.
+
+    The epoch opens with the global generators as they are, as a DataLoader's does. With a `seed`,
+    or a record to `repeat`, it gets a state of its own, and leaves theirs alone.
+    """
+
+    def __init__(self, private: dict[str, Any], seed: int | None, repeat: Record | None) -> None:
+        self._private, self._seed, self._repeat = private, seed, repeat
+        self.record: Record = {}
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        """For the epoch's first draws. It records the generators that they come from."""
+        is_own = self._seed is not None or self._repeat is not None
+        with Generators(self._seed or 0).in_use() if is_own else turn():
+            restore(_GLOBAL | self._private, self._repeat or {})
+            before, self.record = save(_GLOBAL), save(self._private)
+            yield
+            self.record |= dict(sorted(before.items() - save(_GLOBAL).items()))
+
+    def later(self) -> Generators:
+        """For all further draws, which must not depend on what the training loop draws."""
+        return Generators(int.from_bytes(digests.digest([self._seed, self.record])[:7]))

@@ -1,181 +1,126 @@
-"""Settles each step with the other ranks: whether there is one, and who needs padding."""
+"""Prefetches an epoch's batches, and settles each step with the other ranks."""
 
 import contextlib
 import pickle
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-import torch
-
-from torch_xla_ext.data import padding, plan, position
-from torch_xla_ext.data.host_group import HostGroup
-from torch_xla_ext.data.placement import Axes, Placement
+from torch_xla_ext.data import columns, position, sharding
+from torch_xla_ext.data.gather import Step
+from torch_xla_ext.data.placement import Placement
 from torch_xla_ext.data.plan import Share
-from torch_xla_ext.data.prefetch import Pipeline
-from torch_xla_ext.data.sources import Epoch, LocalBatch
+from torch_xla_ext.data.sources import LocalBatch, Source
 from torch_xla_ext.errors import name_ranks
+from torch_xla_ext.utils.prefetch import Prefetcher
 
-
-class _Ready(NamedTuple):
-    local: LocalBatch
-    on_device: Any
-    form: str
-
-
-class _Note(NamedTuple):
-    """What a rank tells the others in each step. It has no share if it has run out."""
-
-    trail: bytes
-    share: Share | None = None
-    form: str = ""
-    checksum: str | None = None
-    stopped: bool = False
-
-
-def _prepare(placement: Placement, local: LocalBatch, axes: Axes) -> _Ready:
-    if local.stopped:
-        return _Ready(local, None, "")
-    with torch.no_grad():
-        on_device = placement.upload(local.batch, axes)
-    return _Ready(local, on_device, placement.form(local.batch, axes))
-
-
-def _with_axes(placement: Placement, batches: Iterator[LocalBatch]) -> Iterator[Any]:
-    return ((local, placement.find_axes(local.batch, local.share.rows)) for local in batches)
+_ONE_FORM = (
+    "Under SPMD they are parts of one batch. Make collate_fn pad to a fixed length, and give each "
+    "part one row for each sample or pass drop_last=True to the DataLoader."
+)
 
 
 class Steps:
-    """One pass over the loader. Only the training loop's thread may use it.
+    """One pass over the loader. Only the training loop's thread may use it."""
 
-    `trails` has each rank's trail after the steps `taken` so far. `stopped` says that StopIteration
-    from the data set has ended the epoch.
-    """
+    def __init__(self, source: Source, placement: Placement, threads: int) -> None:
+        self._source, self._group, self._placement = source, source.group, placement
+        self._pool = ThreadPoolExecutor(threads, "xlax-upload")
+        self._prefetchers: list[Prefetcher[LocalBatch]] = []
+        self._previous: Any = None
 
-    def __init__(
-        self,
-        epoch: Epoch,
-        trails: list[bytes],
-        group: HostGroup,
-        placement: Placement,
-        *,
-        batchdim: int,
-        drop_last: bool,
-        depths: tuple[int, int],
-        threads: int,
-    ) -> None:
-        self._group, self._placement, self._batchdim = group, placement, batchdim
-        self._drop_last, self._sharded = drop_last, epoch.sharded
-        self._previous: LocalBatch | None = None
-        self.taken, self.trails, self.stopped = 0, trails, False
-        self.pipeline: Pipeline[_Ready] = Pipeline(
-            _with_axes(placement, epoch.batches),
-            epoch.feeds,
-            lambda item: _prepare(placement, *item),
-            depths,
-            threads,
-        )
-
-    def _fetch(self) -> tuple[_Ready | None, _Note]:
-        trail = self.trails[self._group.rank]
-        if (ready := self.pipeline.next()) is None:
-            return None, _Note(trail)
-        local = ready.local
-        trail = position.follow(trail, [local.mark])
-        if local.stopped:
-            return None, _Note(trail, stopped=True)
-        return ready, _Note(trail, local.share, ready.form, local.checksum)
-
-    def _after_stop(self, notes: list[_Note]) -> list[Share | None]:
-        """A DataLoader ends at the batch that raises StopIteration, so later ones do not count."""
-        shares = [note.share for note in notes]
-        if not (stops := [rank for rank, note in enumerate(notes) if note.stopped]):
-            return shares
-        warnings.warn(
-            "The data set or collate_fn raised StopIteration on "
-            f"{name_ranks(self._group.ranks[rank] for rank in stops)}. As in a DataLoader, that "
-            f"ends {'that shard' if self._sharded else 'the epoch'} before its sampler has ended. "
-            "If it was an accident, such as next() on an empty iterator, samples are lost.",
-            stacklevel=2,
-        )
-        if self._sharded:
-            return shares
-        self.stopped = True
-        return [share if rank < stops[0] else None for rank, share in enumerate(shares)]
-
-    def _borrow(self, local: LocalBatch | None, root: int) -> LocalBatch | None:
-        """The root's batch, for a rank that has none. If it does not pickle, the last one again."""
-        lent = None
-        if self._group.rank == root:
-            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
-                lent = pickle.dumps(local)
-        lent = self._group.broadcast(lent, root)
-        if local is not None:
+    def _upload(self, local: LocalBatch) -> LocalBatch:
+        if local.share is None:
             return local
-        other = self._previous if lent is None else pickle.loads(lent)
-        return other and other._replace(share=Share(other.share.rows, 0))
+        send, form = self._placement.prepare(local.batch, local.share.rows)
+        return local._replace(form=form, upload=self._pool.submit(send))
 
-    def _level(self, ready: _Ready | None, shares: list[Share]) -> tuple[_Ready, list[_Note]]:
-        """Make this rank's batch as long as the longest, if its form allows that."""
-        group, lengths = self._group, [share.rows for share in shares]
-        rows = max(lengths)
-        root, local = lengths.index(rows), ready.local if ready and lengths[group.rank] else None
-        if 0 in lengths:
-            local = self._borrow(local, root)
-        theirs: padding.Outline = {}
-        if set(lengths) - {0, rows}:
-            is_root = group.rank == root
-            theirs = group.report(
-                lambda: (None, padding.outline(local.batch) if is_root and local else None)
-            )[1][root]
+    def prefetch(self, batches: Iterator[LocalBatch], depths: tuple[int, int]) -> Iterator[Any]:
+        if not self._source.reads_ahead:
+            return map(self._upload, batches)
+        on_host = Prefetcher(batches, depths[0])
+        self._prefetchers = [Prefetcher(map(self._upload, on_host), depths[1]), on_host]
+        return self._prefetchers[0]
 
-        def pad() -> tuple[_Ready, _Note]:
-            if (mine := local) is None:
+    def stop(self, wait: bool = False) -> None:
+        """By default this does not wait, as a data set may be stuck in a read."""
+        for prefetcher in self._prefetchers:
+            prefetcher.stop()
+        for prefetcher in self._prefetchers if wait else ():
+            prefetcher.join()
+        self._pool.shutdown(wait, cancel_futures=True)
+
+    def _settle(self, fetch: Callable[[], Any]) -> tuple[Any, list[Any]]:
+        """This rank's batch, once it is uploaded, and all ranks' without their data."""
+
+        def wait() -> Any:
+            if (local := fetch()) and local.upload:
+                local.upload.result()  # So that the other ranks hear of an error.
+            return local
+
+        return self._group.report(wait, lambda x: x and x._replace(batch=None, upload=None))
+
+    def _level(self, local: Any, lengths: list[int]) -> tuple[Any, list[Any]]:
+        """Pad this rank's batch to the longest if its form allows that. Without one, borrow it."""
+        group, rows, have = self._group, max(lengths), lengths[self._group.rank]
+        layout, root = columns.Layout((have,), (self._source.batchdim, 0)), lengths.index(rows)
+        outline, lent = {}, b""
+        if group.rank == root:
+            outline = layout.outline(local.batch)
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+                lent = pickle.dumps(local.batch) if 0 in lengths else b""
+        outline, lent = group.broadcast((outline, lent), root)
+
+        def pad() -> Any:
+            if not have and lent:
+                return self._upload(LocalBatch(pickle.loads(lent), Share(rows, 0), b""))
+            if not have and (last := self._previous):
+                return self._upload(LocalBatch(last.batch, Share(last.share.rows, 0), b""))
+            if not have:
                 raise ValueError(
-                    "This rank has no data, and cannot borrow another rank's batch as padding, "
-                    "since that does not pickle. Define the batch's class at the top of a module."
+                    "This rank has no data, and the batch that it would borrow as padding does not "
+                    "pickle. Define the batch's class at the top of a module."
                 )
-            if theirs and mine.share.rows < rows and not mine.stays_short:
-                batch = padding.pad(mine.batch, mine.share.rows, rows, theirs, self._batchdim)
-                if batch is not None:
-                    mine = mine._replace(batch=batch, share=mine.share._replace(rows=rows))
-            self._placement.require_rows(mine.share.rows, rows)
-            if ready and mine is ready.local:
-                return ready, _Note(b"", mine.share, ready.form)
-            axes = self._placement.find_axes(mine.batch, mine.share.rows)
-            level = _prepare(self._placement, mine, axes)
-            return level, _Note(b"", mine.share, level.form)
+            if have == rows or (batch := columns.pad(local.batch, layout, rows, outline)) is None:
+                return local
+            return self._upload(LocalBatch(batch, local.share._replace(rows=rows), b""))
 
-        return group.report(pad)
+        return self._settle(pad)
 
-    def next(self) -> tuple[Any, list[Share]] | None:
-        """This rank's batch on the device, and all ranks' shares. None at the end of the epoch."""
-        if self.stopped:
-            return None
-        self.pipeline.step()
-        ready, notes = self._group.report(self._fetch)
-        if any(note.checksum for note in notes):
-            self._group.require_equal(
-                [note.checksum or "the end of the stream" for note in notes],
-                "the items of the stream, which began alike",
-                "Splitting it would lose samples. Seed its private generators alike on all ranks. "
-                "If it shuffles with the global ones, set num_workers to 1 or more.",
-            )
-        shares = self._after_stop(notes)
-        if not any(shares) or (self._drop_last and not all(shares)):
-            return None
-        self.taken, self.trails = self.taken + 1, [note.trail for note in notes]
-        lengths = {share and share.rows for share in shares}
-        if lengths == {None, 0}:  # Only empty batches are left, which nobody can borrow.
-            return self.next()
-        if len(lengths) > 1:
-            ready, notes = self._level(ready, [share or plan.NOTHING for share in shares])
-        self._group.require_equal(
-            [note.form for note in notes],
-            "the form of the batch",
-            "Under SPMD they are parts of one batch; make collate_fn pad to a fixed length.",
-        )
-        assert ready is not None
-        self._previous = ready.local
-        batch = self._placement.finish(ready.on_device)
-        return batch, [note.share or plan.NOTHING for note in notes]
+    def run(
+        self, batches: Iterator[LocalBatch], at: position.Position, trails: list[bytes]
+    ) -> Iterator[tuple[Step, position.Position]]:
+        """Each step, and the position after it. `trails` are all ranks' at the start."""
+        group, source = self._group, self._source
+        while not at.stopped:
+            source.step()
+            local, notes = self._settle(lambda: next(batches, None))
+            if any(note and note.checksum for note in notes):
+                checksums = [note.checksum if note else "the end of the stream" for note in notes]
+                group.require_equal(checksums, "the items of the stream", sharding.ADVICE)
+            for rank, note in enumerate(notes):
+                trails[rank] = position.follow(trails[rank], [note.mark] if note else [])
+            shares = [note and note.share for note in notes]
+            if stops := [rank for rank, note in enumerate(notes) if note and not note.share]:
+                warnings.warn(
+                    "The data set or collate_fn raised StopIteration on "
+                    f"{name_ranks(group.ranks[rank] for rank in stops)}. As in a DataLoader, that "
+                    f"ends {'that shard' if source.sharded else 'the epoch'}, and the remaining "
+                    "samples are not read.",
+                    stacklevel=3,
+                )
+                if not source.sharded:  # The batches after the one that raised do not count.
+                    shares[stops[0] :] = [None] * (group.size - stops[0])
+            if not any(shares) or (source.drop_last and not all(shares)):
+                return
+            stopped = bool(stops) and not source.sharded
+            at = at._replace(step=at.step + 1, checksum=position.checksum(trails), stopped=stopped)
+            lengths = [share.rows if share else 0 for share in shares]
+            if len(set(lengths)) > 1:
+                local, notes = self._level(local, lengths)
+            elif not all(shares):  # Only empty batches are left, which nobody can borrow.
+                continue
+            group.require_equal([note.form for note in notes], "the form of the batch", _ONE_FORM)
+            batch, self._previous = self._placement.finish(local.upload.result()), local
+            yield Step(group, batch, [note.share for note in notes]), at

@@ -7,7 +7,7 @@ for a leaf, unless that class is registered for the whole process.
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -50,19 +50,6 @@ def contents(node: Any) -> dict[Any, Any] | None:
     return attributes(node) or None
 
 
-def walk(
-    tree: Any,
-    children: Callable[[Any], dict[Any, Any] | None],
-    path: Path = (),
-    within: tuple[int, ...] = (),
-) -> Iterator[tuple[Path, Any]]:
-    """Every node with its path, each container before its parts."""
-    if id(tree) not in within:
-        yield path, tree
-        for key, part in (children(tree) or {}).items():
-            yield from walk(part, children, (*path, key), (*within, id(tree)))
-
-
 def _rebuild(node: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(node, tuple | set):
         return getattr(node, "_make", type(node))(list(parts.values()))
@@ -96,9 +83,13 @@ def rewrite(
     return visit(tree, (), ())
 
 
-def leaves(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> dict[Path, Any]:
+def leaves(
+    tree: Any,
+    is_leaf: Callable[[Any], bool] = lambda _: False,
+    children: Callable[[Any], dict[Any, Any] | None] = children,
+) -> dict[Path, Any]:
     found: dict[Path, Any] = {}
-    rewrite(tree, lambda leaf, path: found.setdefault(path, leaf), is_leaf)
+    rewrite(tree, lambda leaf, path: found.setdefault(path, leaf), is_leaf, children)
     return found
 
 
