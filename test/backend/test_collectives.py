@@ -396,5 +396,7 @@ def test_a_value_whose_traced_type_is_not_its_dtype(rank, world, dtype, in_regio
     with torch_xla_ext.fused() if in_region else contextlib.nullcontext():
         dist.all_reduce(total := x % 5)
         dist.all_gather_into_tensor(everyone, x % 4)
+        dist.all_reduce(rest := torch.sub(8, x))  # torch_xla leaves this one in 64 bits.
     same(total, [6, 4, 4])
+    same(rest, [10, 12, 2])
     same(everyone, [3, 2, 3] * 2)

@@ -25,7 +25,6 @@ from torch_xla_ext.transport.transfer import (
 )
 
 _Run = Callable[[hlo.Program, Tensors], list[torch.Tensor]]
-_NARROW = torch.int8, torch.uint8, torch.int16
 
 
 @functools.cache
@@ -46,12 +45,7 @@ def _root_operand(replica: int, rank: int) -> torch.Tensor:
 
 def _as_type(tensor: torch.Tensor, type: str, run: _Run) -> torch.Tensor:
     """Some of torch_xla's operators leave a tensor in another type than its dtype says."""
-    if tensor.is_cpu:
-        return tensor
-    if run is programs.trace and tensor.dtype in _NARROW:
-        # Not even the graph may know: it says s8 for `int8 % 5`, which is then lowered to u8.
-        tensor = tensor.to(torch.int32).to(tensor.dtype)
-    if (held := xla.element_type(tensor)) == type:
+    if tensor.is_cpu or (held := xla.element_type(tensor)) == type:
         return tensor
     return run(hlo.Convert(hlo.Array(held, tuple(tensor.shape)), type), [tensor])[0]
 
