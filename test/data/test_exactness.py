@@ -294,8 +294,18 @@ def test_gathering_raises_if_the_padding_is_in_doubt(rank, world):
 @on_shared_ranks()
 def test_a_distributed_sampler_must_cover_the_data(rank, world):
     for replicas, place in ((2, 0), (4, rank)):
-        with pytest.raises(ValueError, match="read only the shards"):
+        with pytest.raises(ValueError, match=r"read the shards.* sharded=True"):
             gathered(DataLoader(range(8), sampler=DistributedSampler(range(8), replicas, place)))
+
+
+@on_shared_ranks(4)
+def test_ranks_with_the_same_place_in_a_sampler_may_hold_different_data(rank, world):
+    for replicas in (1, 2):  # Each rank, or each host of two, has its own files.
+        part = range(rank // replicas, 16, world // replicas)
+        loader = DataLoader(part, 2, sampler=DistributedSampler(part, replicas, rank % replicas))
+        with pytest.raises(ValueError, match="sharded=True"):
+            gathered(loader)
+        assert sorted(gathered(loader, sharded=True)) == list(range(16))
 
 
 @on_shared_ranks()

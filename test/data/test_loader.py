@@ -26,6 +26,7 @@ from torch_xla_ext import CollectiveError, ShardedDeviceLoader
 from harness import compiles, on_ranks, on_shared_ranks, run_ranks, same
 from loader_helpers import (
     Computed,
+    Numbers,
     epoch,
     eventually,
     seed,
@@ -103,12 +104,13 @@ def test_a_new_loop_ends_the_one_before(rank, world):
 @pytest.mark.parametrize(("every", "expected"), [(1, [0, 1, 2, 3, 4]), (2, [0, 0, 2, 2, 4])])
 @on_shared_ranks()
 def test_steps_are_launched(rank, world, every, expected):
-    loader = ShardedDeviceLoader(DataLoader(range(20), 2), "xla", batches_per_execution=every)
-    ended, seen = [], []
-    for _ in loader:
-        seen.append(len(ended))
-        xm.add_step_closure(ended.append, (None,))
-    assert (seen, len(ended)) == (expected, 5)
+    for data in (range(20), Numbers(range(20))):  # The loop's own thread reads the stream.
+        loader = ShardedDeviceLoader(DataLoader(data, 2), "xla", batches_per_execution=every)
+        ended, seen = [], []
+        for _ in loader:
+            seen.append(len(ended))
+            xm.add_step_closure(ended.append, (None,))
+        assert (seen, len(ended)) == (expected, 5)
 
 
 @on_shared_ranks()

@@ -53,10 +53,9 @@ def test_batches_of_different_sizes_stay_whole(lengths, idle_ranks):
     assert gathered(*zip(*taken, strict=True)) == [item for batch in batches for item in batch]
 
 
-@given(st.integers(1, 60), worlds, sizes, st.booleans(), st.integers(1, 2))
-def test_a_distributed_sampler_is_undone(count, world, size, drop_last, copies):
-    """With two copies, pairs of ranks read the same data, as under tensor parallelism."""
-    ranks = [rank for rank in range(world) for _ in range(copies)]
+@given(st.integers(1, 60), worlds, sizes, st.booleans())
+def test_a_distributed_sampler_is_undone(count, world, size, drop_last):
+    ranks = range(world)
     samplers = [DistributedSampler(range(count), world, r, False, 0, drop_last) for r in ranks]
     seen, done = [], 0
     for batches in zip(*(BatchSampler(each, size, False) for each in samplers), strict=True):

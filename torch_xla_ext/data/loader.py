@@ -106,8 +106,8 @@ class ShardedDeviceLoader:
             raise TypeError(f"gather expected a whole number as dim, got {dim!r}.")
         if self._source.hides_padding:
             raise ValueError(
-                "gather cannot drop the samples that the DistributedSampler repeats, since an "
-                "__iter__ other than torch's decides where they are. Leave the sampler out."
+                "gather cannot drop the samples that the DistributedSampler repeats: it is for "
+                "other ranks, or an __iter__ other than torch's hides them. Leave the sampler out."
             )
         return self._step.gather(x, (self._source.batchdim, 0) if dim is None else (dim,), samples)
 

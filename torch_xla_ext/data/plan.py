@@ -47,10 +47,9 @@ def dealt_share(rows: int, done: int, sampler: Any) -> Share:
 
 def order(shares: Sequence[Share], rows: int) -> list[int]:
     """Where the real samples are, in order, among all ranks' `rows` rows laid end to end."""
-    found: dict[int, int] = {}
+    found = []
     interleaved = all(share.interleave for share in shares if share.real)
     for rank, share in enumerate(shares):
         first, stride = share.interleave if interleaved and share.interleave else (rank * rows, 1)
-        for row in range(share.real):
-            found.setdefault(first + row * stride, rank * rows + row)
-    return [found[place] for place in sorted(found)]
+        found += [(first + row * stride, rank * rows + row) for row in range(share.real)]
+    return [index for _, index in sorted(found)]

@@ -19,7 +19,8 @@ T = TypeVar("T")
 Record = dict[str, str]
 
 _GLOBAL = {"torch": torch.default_generator, "random": random, "numpy": np.random}
-KINDS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+# Besides torch's. A subclass may have no state, as SystemRandom has none.
+KINDS = random.Random, np.random.RandomState, np.random.Generator
 # Held while the global generators are replaced or recorded, and while a thread may draw from them.
 _lock = threading.RLock()
 # A read that takes longer may be waiting for the training loop, so the loop stops waiting for it.

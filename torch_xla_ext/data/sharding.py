@@ -59,12 +59,14 @@ def is_sharded(loader: Any, group: HostGroup, sharded: bool | None) -> bool:
     sampler = distributed_sampler(loader)
     note = f"{sharded=}" + (f", a DistributedSampler for {sampler.num_replicas}" if sampler else "")
     group.require_equal(group.exchange(note), "the loader's sharding", "Make it equal.")
-    shards = sorted(set(group.exchange(sampler and sampler.rank)))
-    if sampler and len(shards) < sampler.num_replicas and (sharded is None or group.is_subgroup):
-        raise ValueError(
-            f"The group's {group.size} ranks read only the shards {shards} of a DistributedSampler "
-            f"for {sampler.num_replicas}. Leave it out, or give it group.size() and group.rank()."
-        )
+    if sampler and (sharded is None or group.is_subgroup):
+        shards = sorted(group.exchange(sampler.rank))
+        if shards != list(range(sampler.num_replicas)):
+            raise ValueError(
+                f"The group's {group.size} ranks read the shards {shards} of a DistributedSampler "
+                f"for {sampler.num_replicas}. Give it group.size() and group.rank() of the group= "
+                "that splits the data. Without a group, sharded=True takes the shards as they are."
+            )
     if sharded or (sampler and sharded is None):
         return True
     sizes = map(torch_loader.length, (loader, getattr(loader, "dataset", None)))

@@ -50,7 +50,8 @@ class Source:
         self.drop_last = bool(getattr(loader if batcher is None else batcher, "drop_last", False))
         # A sampler that deals the indices to the ranks in turn, and pads the last round.
         deals = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
-        self.dealer = sampler if sharded and deals else None
+        deals = deals and sharded and sampler.num_replicas == group.size
+        self.dealer: Any = sampler if deals else None
         inner = sharding.distributed_sampler(loader) if sharded else None
         pads = inner and not inner.drop_last and len(inner.dataset) % inner.num_replicas
         self.hides_padding = bool(pads) and not (self.dealer and torch_loader.is_plain(loader))
@@ -199,7 +200,8 @@ class Stream(Source):
         rank, size = (0, 1) if self.sharded else (self.group.rank, self.group.size)
         if not torch_loader.is_plain(loader) or (self.sharded and self._is_ready_made):
             steps = (x for x in plan.chunks(loader, size) if len(x) == size or not self.drop_last)
-            place = self.dealer and loader.batch_sampler and plan.dealt_share(0, 0, self.dealer)[2]
+            is_dealt = self.dealer and loader.batch_sampler
+            place = (self.dealer.rank, self.group.size) if is_dealt else None
             for local in map(_Collator(rank, size, lambda batch: batch, batchdim, None), steps):
                 yield local._replace(share=local.share and local.share._replace(interleave=place))
             return

@@ -72,7 +72,7 @@ def generators(loader: Any) -> dict[str, Any]:
         f"{number}.{name}": value
         for number, part in enumerate(parts(loader, ignored))
         for name, value in getattr(part, "__dict__", {}).items()
-        if type(value) in randomness.KINDS
+        if isinstance(value, torch.Generator) or type(value) in randomness.KINDS
     }
 
 
