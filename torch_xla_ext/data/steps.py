@@ -13,6 +13,7 @@ from torch_xla_ext.data.placement import Placement
 from torch_xla_ext.data.plan import Share
 from torch_xla_ext.data.sources import LocalBatch, Source
 from torch_xla_ext.errors import name_ranks
+from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.utils.prefetch import Prefetcher
 
 _ONE_FORM = (
@@ -55,7 +56,13 @@ class Steps:
         """This rank's batch, once it is uploaded, and all ranks' without their data."""
 
         def wait() -> Any:
-            if (local := fetch()) and local.upload:
+            ends = current_rank().steps
+            ends.holds += 1  # A DataLoader that is read in this thread would end the step.
+            try:
+                local = fetch()
+            finally:
+                ends.holds -= 1
+            if local and local.upload:
                 local.upload.result()  # So that the other ranks hear of an error.
             return local
 
