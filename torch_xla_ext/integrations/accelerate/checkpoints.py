@@ -79,13 +79,6 @@ def _save_model(original: _Original, self: Any, model: Any, *args: Any, **kwargs
     return original(self, model, *args, **kwargs)
 
 
-@patch(f"{_ACCELERATOR}.load_state", when.ACCELERATE, "Reads to the host", "self input_dir")
-def _load_state(original: _Original, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("map_location") == "on_device":
-        kwargs["map_location"] = "cpu"  # `load_state_dict` copies to the device.
-    return original(*args, **kwargs)
-
-
 def save_seeds(_models: Any, _weights: Any, folder: str) -> None:
     shared_seed.save(folder, PartialState().process_index)
 

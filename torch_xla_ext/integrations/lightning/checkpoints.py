@@ -1,4 +1,4 @@
-"""Brings a checkpoint to the host. Lightning cannot load a pickled XLA tensor, even on XLA."""
+"""Brings a checkpoint to the host. A machine without XLA could not load a pickled XLA tensor."""
 
 import copy
 from typing import Any

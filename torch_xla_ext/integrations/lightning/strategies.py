@@ -38,6 +38,7 @@ class XlaxStrategy(abc.ABC):  # noqa: B024  An object can change class only with
     """What all four kinds share."""
 
     _root = DEVICE
+    optimizer_step = _ends_step("optimizer_step")
 
     @classmethod
     def extend(cls, strategy: Any) -> None:
@@ -68,14 +69,6 @@ class XlaxStrategy(abc.ABC):  # noqa: B024  An object can change class only with
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         with self.on_host():
             return bool(self.stock.reduce_boolean_decision(decision, all))
-
-    def optimizer_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        for group in optimizer.param_groups:
-            if group.get("fused"):  # torch has no such kernels for XLA, whose compiler fuses.
-                group["fused"] = False
-        result = self.stock.optimizer_step(optimizer, *args, **kwargs)
-        torch_xla.sync()
-        return result
 
     @contextlib.contextmanager
     def tensor_init_context(self, *args: Any, **kwargs: Any) -> Iterator[None]:
