@@ -20,10 +20,11 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.integrations.accelerate import when
+from torch_xla_ext.integrations.prefetching import PrefetchedLoader
 from torch_xla_ext.patching.installers import replaced
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.utils import trees
-from torch_xla_ext.utils.prefetched_loader import PrefetchedLoader
 
 _Original = Callable[..., Any]
 _END = object()
@@ -77,29 +78,25 @@ class _Loader(MpDeviceLoaderWrapper):
 
     def __iter__(self) -> Iterator[Any]:
         inner = self.dataloader
-        # Persistent workers have one iterator for all passes, which an unfinished one must let go.
-        if inner.persistent_workers and (unfinished := vars(self).get("_prefetcher")):
-            unfinished.close()
         # Each rank keeps a slice of such a stream, so all must see one order, whenever it shuffles.
         sliced = isinstance(inner.dataset, IterableDatasetShard) and inner.num_workers == 0
-        ahead = self._prefetcher = PrefetchedLoader(inner.base_dataloader, self._upload, not sliced)
-        steps = iter(inner)
-        try:
+        ahead = PrefetchedLoader(inner.base_dataloader, self._upload, threaded=not sliced)
+        steps = current_rank().steps
+        with contextlib.closing(iter(inner)) as batches:
             for position in itertools.count():
                 torch_xla.sync()
-                with replaced(inner, "base_dataloader", ahead):
-                    batch = next(steps, _END)
+                # No step may end among the batches that accelerate takes for one. That would draw
+                # another seed at a pass's first batch, where a resumed run must not.
+                holding = replaced(steps, "holds", steps.holds + 1)
+                with holding, replaced(inner, "base_dataloader", ahead):
+                    batch = next(batches, _END)
                 if batch is _END:
                     break
                 if position == 0:  # Make `active_dataloader` the object that the script holds.
                     inner.gradient_state._add_dataloader(self)
                 yield trees.move_rest(batch, self.device)
-            if position:
-                inner.gradient_state._remove_dataloader(self)
-        finally:
-            ahead.close()
-            if vars(self).get("_prefetcher") is ahead:
-                del self._prefetcher
+        if position:
+            inner.gradient_state._remove_dataloader(self)
 
 
 def _as_off_xla() -> contextlib.AbstractContextManager[None]:

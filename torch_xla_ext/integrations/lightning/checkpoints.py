@@ -1,4 +1,4 @@
-"""Brings a checkpoint to the host. A machine without XLA could not load a pickled XLA tensor."""
+"""Brings a checkpoint to the host, so that a machine without XLA can load it."""
 
 import copy
 from typing import Any

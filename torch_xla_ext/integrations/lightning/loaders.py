@@ -15,10 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch_xla_ext._compat import xla
 from torch_xla_ext.integrations.lightning.packages import extended, patch, resolve
 from torch_xla_ext.integrations.lightning.strategies import DEVICE, XlaxStrategy
+from torch_xla_ext.integrations.prefetching import PrefetchedLoader
 from torch_xla_ext.patching.installers import replaced
-from torch_xla_ext.schedule.rank import Rank, current_rank
 from torch_xla_ext.utils import trees
-from torch_xla_ext.utils.prefetched_loader import PrefetchedLoader
 
 _WHY = "Loads batches and copies them to the XLA device ahead of the step"
 
@@ -33,50 +32,14 @@ def _upload(batch: Any) -> Any:
     return trees.rewrite(batch, move, lambda node: hasattr(node, "to"))
 
 
-def _open_passes(_rank: Rank) -> dict[Any, PrefetchedLoader]:
-    """Persistent workers have one iterator for all passes, which an unfinished one must let go."""
-    return {}
-
-
-class _Ahead:
-    """Stands in for a DataLoader while Lightning iterates over it."""
-
-    def __init__(self, loader: Any, uploads: bool) -> None:
-        self._loader, self._uploads = loader, uploads
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        loader = self._loader
-        # A stream in this process may depend on the training loop, and would lose the batches
-        # that were read ahead and not used.
-        threaded = loader.num_workers > 0 or not isinstance(loader.dataset, IterableDataset)
-        ahead = PrefetchedLoader(loader, _upload if self._uploads else lambda x: x, threaded)
-        passes = current_rank().part(_open_passes)
-        if loader.persistent_workers and loader in passes:
-            passes[loader].close()
-        batches = iter(ahead)
-
-        def until_closed() -> Iterator[Any]:
-            passes[loader] = ahead
-            try:
-                yield from batches
-            finally:
-                ahead.close()
-                if passes.get(loader) is ahead:
-                    del passes[loader]
-
-        return until_closed()
-
-
 def _ahead(loader: Any, uploads: bool) -> Any:
     """A loader with a state is left alone, since a checkpoint needs its true position."""
-    is_plain = isinstance(loader, DataLoader) and not hasattr(loader, "state_dict")
-    return _Ahead(loader, uploads) if is_plain else loader
+    if not isinstance(loader, DataLoader) or hasattr(loader, "state_dict"):
+        return loader
+    # A stream in this process may depend on the training loop, and would lose the batches that
+    # were read ahead and not used.
+    threaded = loader.num_workers > 0 or not isinstance(loader.dataset, IterableDataset)
+    return PrefetchedLoader(loader, _upload if uploads else lambda x: x, threaded)
 
 
 class _Fetcher:

@@ -2,7 +2,8 @@
 
 torch_xla only traces until it is told that a step has ended. These end one before each batch, and
 after each backward pass, optimizer step and evaluation step. Lightning then logs computed values,
-and every step traces the same graphs.
+and every step traces the same graphs. The ends that come by themselves would join an update to the
+evaluation after it, and do not see a batch that another thread has loaded.
 """
 
 import abc
