@@ -66,11 +66,6 @@ def run_once(target: str, change: Callable[[str], None]) -> None:
     change(target)
 
 
-def add_getattr(target: str, replacement: Callable[..., Any]) -> None:
-    """Give a class a `__getattr__`."""
-    pkgutil.resolve_name(target).__getattr__ = replacement
-
-
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """For a replacement that steers its original into another branch."""
