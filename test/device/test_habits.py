@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import random
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch_xla.debug.metrics as met
 from torch import nn
 from torch.utils.data import DataLoader
 
-from harness import on_shared_ranks
+from harness import on_ranks, on_shared_ranks
 
 alone, pair = on_shared_ranks(1), on_shared_ranks(2)
 
@@ -171,3 +172,155 @@ def test_other_generators_are_torchs_own():
     assert isinstance(Own(), Own)
     assert not isinstance(torch.Generator(), Own)
     assert "Generator" in str(torch.jit.script(nn.init._no_grad_uniform_).schema)
+
+
+def alike(function, *inputs):
+    """Results, and the gradients of the inputs, are the CPU's."""
+
+    def evaluate(device):
+        moved = [x.clone().to(device).requires_grad_(x.is_floating_point()) for x in inputs]
+        torch.manual_seed(0)
+        result = function(*moved)
+        if result.requires_grad:
+            result.sin().sum().backward()
+        return result, [x.grad for x in moved]
+
+    near(evaluate("xla"), evaluate("cpu"), equal_nan=True)
+
+
+@on_ranks(1, backend=None)
+def test_backward_and_inference_mode_before_the_runtime(rank, world):
+    torch.ones(1, requires_grad=True).sum().backward()
+    with torch.inference_mode():
+        assert torch.ones(1).is_inference()
+    dist.init_process_group("xlax")
+    with torch.inference_mode():
+        x = torch.ones(2).to("xla")
+    with torch.inference_mode():
+        near(x.add_(1), torch.full((2,), 2.0))
+    alike(lambda x: x.square().cpu(), torch.arange(3.0))
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1).to("xla"))
+    model(x).sum().backward()
+    near(model.module.weight.grad, x[None])
+
+
+@alone
+def test_slices_past_the_ends(rank, world):
+    draw = random.Random(0)
+    bounds = [None, *range(-6, 7)]
+    slices = [slice(*draw.choices(bounds, k=2), draw.randint(1, 3)) for _ in range(40)]
+
+    def read_and_write(x):
+        parts = []
+        for part in [*slices, slice(-9, -7), slice(-9, 9)]:
+            (y := x.clone())[:, part] *= 2
+            parts += [x[:, part], x[:, :0][:, part], y]
+        return torch.cat(parts, 1)
+
+    alike(read_and_write, torch.arange(8.0).view(2, 4))
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
+@alone
+def test_packed_batches(rank, world, kind):
+    def run(x):
+        layer = kind(3, 2, batch_first=True, bidirectional=True).to(x.device)
+        packed = nn.utils.rnn.pack_padded_sequence(x, [2, 4, 1], True, enforce_sorted=False)
+        padded, lengths = nn.utils.rnn.pad_packed_sequence(layer(packed)[0], True)
+        assert lengths.tolist() == [2, 4, 1]
+        return padded
+
+    alike(run, torch.linspace(-1, 1, 45).view(3, 5, 3))
+
+
+@alone
+def test_operators_on_bool_and_on_odd_shapes(rank, world):
+    names = "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh erf erfc erfinv exp expm1"
+    functions = [getattr(torch, name) for name in f"{names} reciprocal rsqrt sqrt".split()]
+    for x in (torch.tensor([True, False]), torch.tensor([1, 0])):
+        alike(lambda x: torch.stack([function(x) for function in functions]), x)
+        alike(torch.isnan, x)
+    row, number, index = torch.arange(3.0), torch.tensor(5.0), torch.tensor([0, 0])
+    alike(lambda x: x.repeat(2, 0), row)
+    alike(lambda x: x.tile(0, 2), row)
+    for x, places in [(row, index[0]), (number, index), (number, index[0]), (row[None], index[:0])]:
+        alike(lambda x, places: x.gather(0, places), x, places)
+        alike(lambda x, places: x.scatter(0, places, 2.0), x, places)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@alone
+def test_float8_moves(rank, world, dtype):
+    for x in (torch.linspace(-3, 3, 7).to(dtype), torch.tensor(1.5).to(dtype)):
+        near(x.to("xla").float(), x.float())
+        near(x.to("xla").cpu().float(), x.float())
+        near(x.float().to("xla", dtype).cpu().float(), x.float())
+        near(torch.load(saved(x), map_location="xla").cpu().float(), x.float())
+
+
+@alone
+def test_channels_last(rank, world):
+    def run(x):
+        model = nn.Sequential(nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.Flatten()).to(x.device)
+        model.to(memory_format=torch.channels_last)
+        torch_xla.sync()
+        y = x.to(memory_format=torch.channels_last)
+        return model(y) + model(x.contiguous(memory_format=torch.channels_last))
+
+    alike(run, torch.linspace(0, 30, 96).sin().view(2, 3, 4, 4))
+
+
+@pair
+def test_the_default_backend_of_compile(rank, world):
+    class Model(nn.Sequential):  # `Module.compile` skips the frames of torch's own layers.
+        def forward(self, x):
+            return self[1](self[0](x).tanh())
+
+    torch.manual_seed(0)
+    plain = Model(nn.Linear(3, 4), nn.Linear(4, 1))
+    (model := copy.deepcopy(plain).xla(rank)).compile()
+    parallel = nn.parallel.DistributedDataParallel(model, device_ids=[rank])
+    for rows in (2, 2, 3, 4):  # A second shape makes dynamo's graph dynamic.
+        x = torch.randn(world, rows, 3)
+        plain(x).square().mean().backward()
+        parallel(x[rank].xla(rank, non_blocking=True)).square().mean().backward()
+    near([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+    assert met.counter_value("DynamoExtractCompiledGraph")
+    made = torch.compile(lambda: torch.ones(2, device="xla") * 3, mode="reduce-overhead")()
+    near(made, torch.full((2,), 3.0))
+
+
+@alone
+def test_the_rest_of_torch_cuda(rank, world):
+    from torch.xla.amp import GradScaler, autocast
+
+    x = torch.ones(2, 2).xla()
+    assert x.is_xla
+    assert x.xla() is x
+    with pytest.raises(ValueError, match="Expected this process's device"):
+        x.xla(3)
+    with autocast(), torch.xla.amp.autocast(dtype=torch.float16):
+        assert (x @ x).dtype == torch.float16
+    assert autocast()(torch.mm)(x, x).dtype == torch.bfloat16
+    near(GradScaler(4.0).scale(x), x * 4)
+    x.record_stream(torch.xla.current_stream())
+
+    torch.manual_seed(7)
+    with torch.random.fork_rng(devices=[x.device]):
+        torch.xla.seed()
+        seed, drawn = torch.xla.initial_seed(), torch.rand_like(x).cpu()
+    assert torch.xla.initial_seed() == 7 != seed
+    torch.xla.manual_seed(seed)
+    near(torch.rand_like(x), drawn)
+
+    assert f"{torch.xla.memory_allocated() / 2**20:,.1f} MiB now" in torch.xla.memory_summary()
+    with torch.profiler.profile() as profile, torch.xla.nvtx.range("step {}", 1):
+        assert torch.xla.nvtx.range_push("forward") == 0
+        torch.xla.nvtx.mark("here")
+        assert [torch.xla.nvtx.range_pop() for _ in range(2)] == [0, -1]
+    assert [event.name for event in profile.events()] == ["step 1", "forward", "here"]
+
+    torch.backends.xla.matmul.allow_tf32 = True
+    torch_xla.sync()
+    assert torch_xla._XLAC._xla_get_mat_mul_precision() == "high"
+    torch.backends.xla.matmul.allow_tf32 = False

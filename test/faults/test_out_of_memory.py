@@ -233,7 +233,7 @@ def test_destroying_the_group_swallows_no_error(rank, world):
 @on_ranks(1, backend=None, **settings)
 def test_a_launch_that_does_not_compile_leaves_nothing_behind(rank, world):
     def step():
-        broken = torch.acos(ones() > 0)  # torch_xla traces it, and cannot lower it.
+        broken = torch.bitwise_not(ones())  # torch_xla traces it, and cannot lower it.
         torch_xla.sync()
         return broken
 

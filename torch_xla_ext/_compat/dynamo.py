@@ -17,3 +17,9 @@ def opaque(function: F) -> F:
     _frames.set_code_exec_strategy(function.__code__, _SKIP_WITH_CALLEES)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def backend(name: str) -> Callable[..., Any]:
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend(name)

@@ -1,4 +1,4 @@
-"""How `torch.compile` records a graph, which it then replays for all later inputs."""
+"""Which backend `torch.compile` picks, and how it records a graph that it then replays."""
 
 import collections
 import contextlib
@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 import torch_xla
+from torch.utils._pytree import tree_leaves
 
-from torch_xla_ext._compat import xla
+from torch_xla_ext._compat import dynamo, xla
 from torch_xla_ext.device import when
 from torch_xla_ext.device.seeding import state_kept
 from torch_xla_ext.patching.registry import patch
@@ -71,3 +72,17 @@ def _record(original: _Original, xla_model: Any, *args: Any, **kwargs: Any) -> A
     with _recording():
         xla_model.xla_args = _with_own_buffers(xla_model.xla_args)
         return original(xla_model, *args, **kwargs)
+
+
+@patch(
+    "torch:_TorchCompileInductorWrapper.__call__",
+    when.XLAX_JOB,
+    "The default backend hands a graph with XLA tensors to `openxla`, where inductor would fail",
+    "self model_ inputs_",
+)
+def _default_backend(original: _Original, inductor: Any, graph: Any, inputs: Any) -> Any:
+    # A graph may make its XLA tensors itself.
+    values = [inputs, [node.meta.get("example_value") for node in graph.graph.nodes]]
+    if any(isinstance(x, torch.Tensor) and x.device.type == "xla" for x in tree_leaves(values)):
+        return dynamo.backend("openxla")(graph, inputs)
+    return original(inductor, graph, inputs)

@@ -19,6 +19,7 @@ from torch_xla_ext.schedule.rank import current_rank
 _Original = Callable[..., Any]
 _Tensors = Sequence[torch.Tensor]
 _aten = torch.ops.aten
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _NOW = when.IMPORT_TORCH_XLA
 _READS = "Keeps the imaginary part of complex128, and names the lost rank if the read fails"
 _COPIES = f"{_READS}. Between the host and the device, the source is broadcast to the target"
@@ -101,6 +102,8 @@ def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: An
         return target.copy_(_download(source))
     if source.is_cpu and source.size() != target.size() and target.device.type == "xla":
         source = source.to(target.device, target.dtype)
+    elif source.is_cpu and target.dtype in _FLOAT8 and not target.dim() and target.is_xla:
+        source = source.to(target.dtype).to(target.device, torch.float32)  # torch cannot hash it.
     try:
         return previous(source, target, *args)
     except (RuntimeError, ValueError) as error:

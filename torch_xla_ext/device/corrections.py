@@ -6,6 +6,7 @@ import, when torch_xla has all its names but has not yet chosen a default device
 
 from torch_xla_ext.device import (  # noqa: F401
     autocast,
+    backward,
     clipping,
     compiling,
     copies,

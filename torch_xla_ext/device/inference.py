@@ -19,8 +19,9 @@ from torch_xla_ext.patching.registry import patch
 @patch(
     "torch:_C._InferenceMode",
     when.IMPORT_TORCH_XLA,
-    "Once the XLA runtime has started, is `no_grad`. Views of XLA tensors failed in it",
+    "Is `no_grad` in an xlax job or once the runtime has started, since XLA's views failed in it",
     how=rebind,
 )
 def _inference_mode(original: Callable[[bool], Any], enabled: bool) -> Any:
-    return torch.no_grad() if enabled and xla.runtime_started() else original(enabled)
+    uses_xla = xla.runtime_started() or when.XLAX_JOB.has_come()
+    return torch.no_grad() if enabled and uses_xla else original(enabled)

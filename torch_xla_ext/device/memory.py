@@ -63,8 +63,19 @@ def empty_cache() -> None:
     """There is no cache to empty."""
 
 
+def ipc_collect() -> None:
+    """No other process can hold this one's buffers."""
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    """`memory_stats` has no running totals."""
+
+
 def reset_peak_memory_stats(device: Device = None) -> None:
     _peak.reset(*_read(device)[:2])
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
@@ -81,3 +92,9 @@ def memory_stats(device: Device = None) -> dict[str, int]:
         for kind in ("active", "allocated", "reserved")
         for moment, amount in amounts.items()
     }
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    amounts = memory_allocated(device), max_memory_allocated(device), mem_get_info(device)[1]
+    text = "XLA tensors: {:,.1f} MiB now, {:,.1f} MiB at the peak, of {:,.1f} MiB"
+    return text.format(*(amount / 2**20 for amount in amounts))

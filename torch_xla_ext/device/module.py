@@ -11,23 +11,32 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import OutOfMemoryError
 
+from torch_xla_ext.device import amp, memory, nvtx, random
 from torch_xla_ext.device.index import Device, check_device
 from torch_xla_ext.device.memory import (
     empty_cache,
+    ipc_collect,
     max_memory_allocated,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_summary,
+    reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
     reset_peak_memory_stats,
 )
 from torch_xla_ext.device.random import (
     get_rng_state,
     get_rng_state_all,
+    initial_seed,
     manual_seed,
     manual_seed_all,
+    seed,
+    seed_all,
     set_rng_state,
     set_rng_state_all,
 )
@@ -44,7 +53,9 @@ from torch_xla_ext.device.streams import (
 
 __all__ = [
     "Event",
+    "OutOfMemoryError",
     "Stream",
+    "amp",
     "current_device",
     "current_stream",
     "default_stream",
@@ -56,18 +67,29 @@ __all__ = [
     "get_rng_state",
     "get_rng_state_all",
     "init",
+    "initial_seed",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
     "max_memory_reserved",
     "mem_get_info",
+    "memory",
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
+    "nvtx",
+    "random",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
     "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
     "set_device",
     "set_rng_state",
     "set_rng_state_all",
@@ -90,8 +112,13 @@ def is_available() -> bool:
     return "torch_xla" in sys.modules or importlib.util.find_spec("torch_xla") is not None
 
 
-def is_bf16_supported() -> bool:
+def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
+
+
+def is_current_stream_capturing() -> bool:
+    """There are no CUDA graphs to capture."""
+    return False
 
 
 def device_count() -> int:

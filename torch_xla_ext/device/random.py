@@ -36,7 +36,17 @@ def manual_seed(seed: int) -> None:
     follower.seed(seed)
 
 
-manual_seed_all = manual_seed
+def seed() -> None:
+    manual_seed(int.from_bytes(os.urandom(8)))
+
+
+manual_seed_all, seed_all = manual_seed, seed
+
+
+def initial_seed() -> int:
+    """The seed that the device was last given."""
+    get_rng_state()  # A seed may be waiting.
+    return _seeds().initial
 
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
@@ -84,6 +94,7 @@ class _Fork:
     thread: threading.Thread
     seed: int | None  # The one that was waiting when it began.
     state: "State | None" = None
+    initial: int = 0
 
 
 class _Follower:
@@ -127,6 +138,7 @@ class _Follower:
         # Under SPMD all processes must draw alike, and outside an xlax job their seeds may differ.
         if seed is not None and (self._has_group or not xr.is_spmd() or xr.process_count() == 1):
             _seeds().seed(seed)
+            _seeds().initial = seed
 
     def seed(self, seed: int) -> None:
         if (caller := self._caller()) is threading.main_thread():
@@ -154,7 +166,7 @@ class _Follower:
         for fork in tuple(self._forks):
             if fork.thread is main and fork.state is None:
                 self._give(fork.seed)
-                fork.state = _seeds().state()
+                fork.state, fork.initial = _seeds().state(), _seeds().initial
         self._give(self._waiting.pop(main, None))
 
     def before_change(self) -> None:
@@ -182,6 +194,7 @@ class _Follower:
             self._forks.remove(fork)
             if fork.state is not None:
                 _seeds().set_state(fork.state)
+                _seeds().initial = fork.initial
             elif own_seed is not None:
                 self._waiting[fork.thread] = own_seed
             elif fork.seed is not None and fork.thread is not caller:

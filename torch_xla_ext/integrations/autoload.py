@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import wrapt
 
-from torch_xla_ext.device import discovery, loading, module, startup, when  # noqa: F401
+from torch_xla_ext.device import discovery, loading, module, renamed, startup, when  # noqa: F401
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.options import NAME
 from torch_xla_ext.patching.registry import patch

@@ -36,6 +36,9 @@ class Moment:
     # and a program that never calls it runs on.
     tolerant: bool = False
 
+    def has_come(self) -> bool:
+        return any(each.installed for each in PATCHES if each.when is self)
+
     def install(self) -> None:
         """Install all the patches that are due, or raise and install none. Each is tried once."""
         due = [each for each in PATCHES if each.when is self and each.needed and not each.installed]

@@ -29,6 +29,7 @@ class State(NamedTuple):
 class Seeds:
     def __init__(self, before_use: Callable[[], None]) -> None:
         self._before_use = before_use
+        self.initial = 101  # The last seed that the program set. torch_xla begins with this one.
         self._base: int | None = None  # The true base seed, while a cut has replaced it.
         self._undrawn: int | None = None  # The running seed, when it was last known to be uncut.
         # For draws on which ranks must agree, as DTensor's. Other draws and steps leave it alone.

@@ -38,10 +38,25 @@ def _in_common_dtype(operator: Any, x: Any, y: Any) -> Tensor:
     return lowered(operator, dtype, *as_tensors(dtype, x, y))
 
 
-@correct_each("asin atan2 xlogy.Tensor", _PROMOTES)
+@correct_each("atan2 xlogy.Tensor", _PROMOTES)
 def _in_floating_dtype(operator: Any, *operands: Any) -> Tensor:
     dtype = floating(common(*operands))
     return lowered(operator, dtype, *as_tensors(dtype, *operands))
+
+
+_GIVES_FLOATS = "Gives floats for bool and for integers"
+
+
+@correct_each("acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh", _GIVES_FLOATS)
+@correct_each("erf erfc erfinv exp expm1 reciprocal rsqrt sqrt", _GIVES_FLOATS)
+def _of_floats(operator: Any, x: Tensor) -> Tensor:
+    dtype = floating(x.dtype)
+    return lowered(operator, dtype, cast(x, dtype))
+
+
+@correct("isnan", "Is false for bool, where torch_xla fails")
+def _is_nan(x: Tensor) -> Tensor:
+    return x != x
 
 
 @correct("where.self", _PROMOTES)

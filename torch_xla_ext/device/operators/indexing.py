@@ -60,7 +60,23 @@ def _size(x: Tensor, dim: int) -> int:
     return x.size(dim) if x.dim() else 1
 
 
-@correct_each("gather index_select", _WHY)
+def _at_least_1d(*tensors: Tensor) -> list[Tensor]:
+    return [x if x.dim() else aten.view_copy(x, [1]) for x in tensors]
+
+
+def _viewed(x: Tensor, shape: torch.Size) -> Tensor:
+    return x if x.shape == shape else aten.view_copy(x, shape)
+
+
+@correct("gather", f"{_WHY}. Takes tensors with no dimensions, and any empty index")
+def _gather(x: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor:
+    if not index.numel():
+        return x.new_zeros(index.shape)
+    x, places = _at_least_1d(x, index)
+    return _viewed(_read_along(aten.gather.default, x, dim, places, **options), index.shape)
+
+
+@correct_each("index_select", _WHY)
 def _read_along(operator: Any, x: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor:
     bounds = _Bounds(x)
     index = bounds.keep(index, _size(x, dim))
@@ -100,9 +116,12 @@ def _put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> 
 def _scatter(
     operator: Any, x: Tensor, dim: int, index: Tensor, values: Tensor, *args: Any, **options: Any
 ) -> Tensor:
-    bounds = _Bounds(x)
+    if not index.numel():
+        return x.clone()
+    bounds, (rows, index, values) = _Bounds(x), _at_least_1d(x, index, values)
     index = bounds.keep(index, _size(x, dim))
-    return lowered(operator, x.dtype, x, dim, index, bounds.marked(values), *args, **options)
+    rows = lowered(operator, x.dtype, rows, dim, index, bounds.marked(values), *args, **options)
+    return _viewed(rows, x.shape)
 
 
 @correct("scatter.value scatter.value_reduce", _WHY)
@@ -118,10 +137,10 @@ def _write_along(
         raise IndexError(f"Expected an index with 0 or 1 dimensions, but it has {index.dim()}")
     bounds = _Bounds(x)
     index = bounds.keep(aten.view_copy(index, [-1]), _size(x, dim), from_end=from_end)
-    rows = x if x.dim() else aten.view_copy(x, [1])
+    [rows] = _at_least_1d(x)
     indices = [None] * (dim % rows.dim()) + [index]
     result = generic(aten.index_put.default, rows, indices, bounds.marked(values), add)
-    return result if x.dim() else aten.view_copy(result, [])
+    return _viewed(result, x.shape)
 
 
 def _check_source(x: Tensor, dim: int, index: Tensor, source: Tensor) -> None:

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from torch_xla_ext._compat import autograd
+from torch_xla_ext.device import when
 from torch_xla_ext.device.operators.kernels import (
     correct,
     correct_with_gradient,
     decompose,
     lowered,
 )
+from torch_xla_ext.patching.kernels import around_xla_kernel
+from torch_xla_ext.patching.registry import patch
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -82,6 +85,47 @@ def _with_strided(
 @correct("roll", "Takes an empty tensor, where torch_xla crashes")
 def _roll(x: Tensor, *args: Any) -> Tensor:
     return lowered(aten.roll.default, x.dtype, x, *args) if x.numel() else x.clone()
+
+
+@correct("repeat", "Takes a count of 0")
+def _repeat(x: Tensor, counts: Sizes) -> Tensor:
+    if 0 in counts:
+        return x.new_zeros(torch.empty(x.shape, device="meta").repeat(counts).shape)
+    return lowered(aten.repeat.default, x.dtype, x, counts)
+
+
+def _clipped(x: Tensor, dim: int = 0, *bounds: Any) -> list[Any]:
+    """A slice's arguments. torch_xla clips them at the end of a dimension, but not at its start."""
+    return [dim, *(each and max(each, -x.size(dim)) for each in bounds)]
+
+
+def _slice(previous: Any, x: Tensor, *args: Any) -> Tensor:
+    return previous(x, *_clipped(x, *args))
+
+
+def _with_slice(previous: Any, x: Tensor, values: Tensor, *args: Any) -> Tensor:
+    return previous(x, values, *_clipped(x, *args))
+
+
+for _name, _kernel in [("slice_copy.Tensor", _slice), ("slice_scatter.default", _with_slice)]:
+    patch(
+        f"torch:ops.aten.{_name}",
+        when.IMPORT_TORCH_XLA,
+        "Takes a slice that reaches back past the first element",
+        how=around_xla_kernel,
+    )(_kernel)
+
+
+@correct_with_gradient(
+    "_pack_padded_sequence",
+    "Gives `batch_sizes` that recurrent layers can read",
+    "input lengths batch_first",
+)
+def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Functionalization would wrap the sizes, though they are on the CPU."""
+    places = torch.arange(padded.shape[:2].numel(), device="cpu").view(padded.shape[:2])
+    places, batch_sizes = aten._pack_padded_sequence(places, lengths, batch_first)
+    return padded.flatten(0, 1)[places.to(padded.device)], batch_sizes
 
 
 decompose("_chunk_cat", "Gives the chunks, where torch's kernel leaves zeros")
