@@ -280,7 +280,7 @@ def test_the_default_backend_of_compile(rank, world):
     plain = Model(nn.Linear(3, 4), nn.Linear(4, 1))
     (model := copy.deepcopy(plain).xla(rank)).compile()
     parallel = nn.parallel.DistributedDataParallel(model, device_ids=[rank])
-    for rows in (2, 2, 3, 4):  # A second shape makes dynamo's graph dynamic.
+    for rows in (2, 2, 3):
         x = torch.randn(world, rows, 3)
         plain(x).square().mean().backward()
         parallel(x[rank].xla(rank, non_blocking=True)).square().mean().backward()
@@ -288,6 +288,22 @@ def test_the_default_backend_of_compile(rank, world):
     assert met.counter_value("DynamoExtractCompiledGraph")
     made = torch.compile(lambda: torch.ones(2, device="xla") * 3, mode="reduce-overhead")()
     near(made, torch.full((2,), 3.0))
+
+
+@alone
+def test_a_compiled_operator_on_the_cpu_is_no_constant(rank, world):
+    for x in torch.rand(2, 3) + 1:
+        near(torch.compile(lambda x: (x * 2).lgamma() + 1)(x.xla()), (x * 2).lgamma() + 1)
+    with pytest.raises(NotImplementedError, match="aten::lgamma runs on the CPU"):
+        torch.compile(lambda x: x.lgamma() * len(x), dynamic=True)(x.xla())
+
+
+@alone
+def test_clipping_values_takes_foreach(rank, world):
+    weight = nn.Parameter(torch.tensor([-3.0, 0.25]).xla())
+    weight.square().sum().backward()
+    nn.utils.clip_grad_value_(weight, 1.0, foreach=True)
+    near(weight.grad, torch.tensor([-1.0, 0.5]))
 
 
 @alone

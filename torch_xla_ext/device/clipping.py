@@ -49,3 +49,16 @@ def _scale(
 ) -> None:
     parameters, foreach = _listed(parameters, foreach)
     original(parameters, max_norm, total_norm, foreach)
+
+
+@patch(
+    "torch.nn.utils.clip_grad:clip_grad_value_",
+    when.IMPORT_TORCH_XLA,
+    _FOREACH,
+    "parameters clip_value foreach",
+)
+def _clamp(
+    original: _Original, parameters: Any, clip_value: float, foreach: bool | None = None
+) -> None:
+    parameters, foreach = _listed(parameters, foreach)
+    original(parameters, clip_value, foreach)

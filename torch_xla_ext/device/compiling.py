@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch_xla
+import torch_xla.debug.metrics as met
 from torch.utils._pytree import tree_leaves
 
 from torch_xla_ext._compat import dynamo, xla
@@ -52,6 +53,10 @@ def _with_own_buffers(arguments: Sequence[Any]) -> list[Any]:
     return [x.clone() if id(x) in owners and not is_sole_holder(x) else x for x in arguments]
 
 
+def _fallbacks() -> collections.Counter[str]:
+    return collections.Counter({op: met.counter_value(op) for op in met.executed_fallback_ops()})
+
+
 @patch(
     f"{_BRIDGE}:extract_compiled_graph", when.IMPORT_TORCH_XLA, _NOTES, "xla_model", on_import=True
 )
@@ -71,7 +76,15 @@ def _compile(original: _Original, *args: Any, **kwargs: Any) -> Any:
 def _record(original: _Original, xla_model: Any, *args: Any, **kwargs: Any) -> Any:
     with _recording():
         xla_model.xla_args = _with_own_buffers(xla_model.xla_args)
-        return original(xla_model, *args, **kwargs)
+        before = _fallbacks()
+        recorded = original(xla_model, *args, **kwargs)
+    # Only with static shapes does torch_xla leave such operators out of the graph.
+    if on_cpu := _fallbacks() - before:
+        raise NotImplementedError(
+            f"{', '.join(on_cpu)} runs on the CPU, so this torch.compile graph would repeat its "
+            "first result for ever. Compile with dynamic=False."
+        )
+    return recorded
 
 
 @patch(
