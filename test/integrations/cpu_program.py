@@ -171,7 +171,8 @@ def ddp_gradient(rank):
 @PROBES.append
 def compiled(rank):
     torch._dynamo.reset()
-    return torch.compile(lambda x: x * 2, backend="eager")(torch.ones(2)).tolist()
+    view = torch.compile(lambda x: x.t())(torch.ones(1, 2))  # Inductor needs no C++ for this.
+    return view, torch.compile(lambda x: x * 2, backend="eager")(torch.ones(2)).tolist()
 
 
 @PROBES.append
@@ -353,8 +354,9 @@ def habits(rank):
         torch.nn.utils.clip_grad_value_(weight, 1.0)
         getattr(torch.optim, name)([weight], **options).step()
     torch.save(torch.ones(1, dtype=torch.uint16), file := io.BytesIO())
+    streamed = outcome(lambda: weight.record_stream(None))
     with torch.inference_mode():
-        return (weight * 2).tolist(), torch.load(io.BytesIO(file.getvalue()))
+        return (weight * 2).tolist(), streamed, torch.load(io.BytesIO(file.getvalue()))
 
 
 @PROBES.append

@@ -102,7 +102,7 @@ def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: An
         return target.copy_(_download(source))
     if source.is_cpu and source.size() != target.size() and target.device.type == "xla":
         source = source.to(target.device, target.dtype)
-    elif source.is_cpu and target.dtype in _FLOAT8 and not target.dim() and target.is_xla:
+    elif source.is_cpu and target.dtype in _FLOAT8 and not target.dim() and xla.holds(target):
         source = source.to(target.dtype).to(target.device, torch.float32)  # torch cannot hash it.
     try:
         return previous(source, target, *args)

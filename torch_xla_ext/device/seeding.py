@@ -43,7 +43,8 @@ def _set_seed(original: _Original, *args: Any, **kwargs: Any) -> None:
 )
 def _manual_seed(original: _Original, seed: int, device: Any = None) -> None:
     original(seed, device)
-    (seeds := current_rank().seeds).shared = seeds.initial = int(seed)
+    seeds = current_rank().seeds
+    seeds.shared = seeds.initial = int(seed)
 
 
 @patch(
