@@ -296,14 +296,21 @@ def test_a_compiled_operator_on_the_cpu_is_no_constant(rank, world):
         near(torch.compile(lambda x: (x * 2).lgamma() + 1)(x.xla()), (x * 2).lgamma() + 1)
     with pytest.raises(NotImplementedError, match="aten::lgamma runs on the CPU"):
         torch.compile(lambda x: x.lgamma() * len(x), dynamic=True)(x.xla())
+    with pytest.raises(NotImplementedError, match="A random draw runs on the CPU"):
+        torch.compile(lambda x: torch.poisson(x) * len(x), dynamic=True)(x.xla())
 
 
+@pytest.mark.parametrize("order", [1, 2, "inf"])
 @alone
-def test_clipping_values_takes_foreach(rank, world):
-    weight = nn.Parameter(torch.tensor([-3.0, 0.25]).xla())
-    weight.square().sum().backward()
-    nn.utils.clip_grad_value_(weight, 1.0, foreach=True)
-    near(weight.grad, torch.tensor([-1.0, 0.5]))
+def test_clipping_takes_foreach(rank, world, order):
+    def clipped(x):
+        weights = [nn.Parameter(x.detach() * scale) for scale in (1, 2)]
+        torch.cat(weights).square().sum().backward()
+        nn.utils.clip_grad_value_(weights, 7.0, foreach=True)
+        norm = nn.utils.clip_grad_norm_(weights, 1.0, order, error_if_nonfinite=True, foreach=True)
+        return torch.cat([norm[None], *(weight.grad for weight in weights)])
+
+    alike(clipped, torch.tensor([-3.0, 0.25]))
 
 
 @alone

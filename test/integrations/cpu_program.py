@@ -351,7 +351,7 @@ def habits(rank):
     for name in ("Adagrad", "Adam", "SGD", "Adamax", "NAdam", "RAdam"):
         options = {"fused": True} if name in ("Adagrad", "Adam", "SGD") else {}
         weight.square().sum().backward()
-        torch.nn.utils.clip_grad_value_(weight, 1.0)
+        torch.nn.utils.clip_grad_value_(weight, 1.0, foreach=True)
         getattr(torch.optim, name)([weight], **options).step()
     torch.save(torch.ones(1, dtype=torch.uint16), file := io.BytesIO())
     streamed = outcome(lambda: weight.record_stream(None))

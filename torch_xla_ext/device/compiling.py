@@ -80,8 +80,9 @@ def _record(original: _Original, xla_model: Any, *args: Any, **kwargs: Any) -> A
         recorded = original(xla_model, *args, **kwargs)
     # Only with static shapes does torch_xla leave such operators out of the graph.
     if on_cpu := _fallbacks() - before:
+        names = ", ".join(on_cpu).replace("aten::geometric_", "A random draw")  # See sampling.py.
         raise NotImplementedError(
-            f"{', '.join(on_cpu)} runs on the CPU, so this torch.compile graph would repeat its "
+            f"{names} runs on the CPU, so this torch.compile graph would repeat its "
             "first result for ever. Compile with dynamic=False."
         )
     return recorded

@@ -28,11 +28,6 @@ _SEEDED = "Follows the device's seed"
 
 
 def _on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    if current_rank().scheduler.recording:
-        raise NotImplementedError(
-            f"{operator} draws on the CPU, so this torch.compile graph would repeat one draw for "
-            "ever. Call it outside the compiled function, or compile with dynamic=False."
-        )
     device = kwargs.get("device") or next(x.device for x in args if isinstance(x, Tensor))
     if "device" in kwargs:
         kwargs["device"] = "cpu"
