@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-import torch_xla
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -111,7 +110,6 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
         dist.all_reduce(loss := loss.detach(), dist.ReduceOp.AVG)
-        torch_xla.sync()
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
 

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "tracing.h"
+
 namespace device {
 namespace {
 
@@ -17,6 +19,7 @@ std::atomic<void*> arena;
 void RegisterTensor(void* self, void* tensor) {
   arena.store(self, std::memory_order_relaxed);
   register_tensor(self, tensor);
+  NoteTensor(**static_cast<std::shared_ptr<lazy::TensorData>*>(tensor));
 }
 
 }  // namespace

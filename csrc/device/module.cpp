@@ -1,6 +1,7 @@
 // Hooks into torch_xla's graph executor, by way of the calls that it makes to torch.
 #include <pybind11/pybind11.h>
 
+#include <atomic>
 #include <optional>
 
 #include "donation.h"
@@ -10,6 +11,7 @@
 #include "precision.h"
 #include "reads.h"
 #include "runtime.h"
+#include "tracing.h"
 
 namespace py = pybind11;
 
@@ -61,6 +63,7 @@ void LockDevice(void* executor, lazy::Collection* collection) {
 void Install(const std::string& path) {
   if (post_order) return;
   Library xlac(path);
+  InstallTracing(xlac);
   InstallGraph(xlac);
   InstallGraphKey(xlac);
   InstallReads(xlac);
@@ -91,6 +94,20 @@ void CallBack(Call call) {
   if (error) throw *error;
 }
 
+PyObject* on_alarm;
+std::atomic<bool> is_ringing;
+
+// The alarm comes in the middle of an operator, so Python calls back between two instructions.
+void RingSoon() {
+  auto ring = [](void*) {
+    is_ringing = false;
+    PyObject* result = PyObject_CallFunction(on_alarm, "l", TensorsSinceAlarmWasSet());
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+  };
+  if (!is_ringing.exchange(true) && Py_AddPendingCall(ring, nullptr) != 0) is_ringing = false;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_executor, m) {
@@ -107,6 +124,17 @@ PYBIND11_MODULE(_executor, m) {
   m.def("on_lost_read", [](py::function explain) {
     PyObject* function = explain.release().ptr();
     OnLostRead([function] { CallBack([&] { return PyObject_CallNoArgs(function); }); });
+  });
+  m.def("set_alarm", [](int64_t quiet, py::function alarm) {
+    Py_XSETREF(on_alarm, alarm.release().ptr());
+    SetAlarm(quiet, RingSoon);
+  });
+  // The caller keeps `report` alive, since a thread may end without the GIL.
+  m.def("report_nodes", [](py::handle report) {
+    if (report.is_none()) return ReportNodes(nullptr);
+    ReportNodes([function = report.ptr()](const std::string& node) {
+      CallBack([&] { return PyObject_CallFunction(function, "s", node.c_str()); });
+    });
   });
   m.def("mark_helper_thread", MarkHelperThread);
   m.def("is_helper_thread", IsHelperThread);

@@ -16,6 +16,7 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from torch_xla_ext import Options, ShardedDeviceLoader, fused
 from torch_xla_ext._compat import xla
+from torch_xla_ext.device import bound
 
 from harness import compiles, executions, on_ranks, on_shared_ranks, run_ranks, same
 
@@ -282,3 +283,48 @@ def test_step_closures_run(rank, world):
     for index, _ in enumerate(plain(network(), loader())):
         xm.add_step_closure(seen.append, [index])
     assert seen == list(range(len(DATA)))
+
+
+def lower_the_bound():
+    bound.LOOK, bound.CUT, bound.LIMIT = 300, 400, 500
+    torch_xla.sync()
+
+
+@on_ranks(1)
+def test_the_bound_cuts_a_loop_into_equal_graphs_and_changes_no_draw(rank, world):
+    model = nn.Sequential(*(network() for _ in range(3))).requires_grad_(False)
+
+    def run(turns):
+        torch_xla.sync()
+        torch.manual_seed(0)
+        x, counts = DATA[0].to("xla"), []
+        for _ in range(turns):
+            x = model(x)
+            counts.append((compiles(), executions()))
+        return x.cpu(), counts
+
+    whole, counts = run(16)
+    assert counts[0] == counts[-1]
+    lower_the_bound()
+    cut, counts = run(16)
+    assert counts[0] != counts[-1]
+    torch.testing.assert_close(cut, whole)
+    _, counts = run(100)
+    assert counts[50][0] == counts[-1][0] and counts[50][1] + 3 < counts[-1][1]
+
+
+@on_ranks(2)
+def test_ranks_reach_the_bound_at_different_points(rank, world):
+    lower_the_bound()
+    x, before = torch.zeros(1).to("xla"), executions()
+    for _ in range(300 + 250 * rank):
+        x += 1
+    assert executions() == before + 1 + rank
+    with fused():
+        before = executions()
+        for _ in range(2):
+            dist.all_reduce(x)
+            for _ in range(150):
+                x += 1
+        assert executions() == before
+    same(x, [2150])

@@ -16,16 +16,6 @@ pytestmark = pytest.mark.slow
 
 FOR_TESTS = Path(sys.prefix, "for-tests")
 STEPS = 4
-# docs/large-models.md gives this for a single rank, where no collective launches the work.
-WITH_SYNC = """
-import runpy
-
-import torch_xla
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-register_optimizer_step_post_hook(lambda *_: torch_xla.sync())
-runpy.run_module("torchtitan.train", run_name="__main__")
-"""
 
 
 def write_inputs(folder):
@@ -58,15 +48,13 @@ def titan(folder, ranks, *flags):
         "HF_HOME": folder / "cache",
         "HF_HUB_OFFLINE": 1,
     }
-    (wrapper := folder / "with_sync.py").write_text(WITH_SYNC)
-    program = [wrapper] if ranks == 1 else ["-m", "torchtitan.train"]
     done = python(
         *("-m", "torch_xla_ext.cli", "run", "--nproc-per-node", ranks),
-        *("--master-port", free_port(), *program),
+        *("--master-port", free_port(), "-m", "torchtitan.train"),
         *("--model.name=llama3", "--model.flavor=debugmodel", f"--model.hf-assets-path={folder}"),
         *("--training.dataset=c4_test", f"--training.dataset-path={folder}/data{ranks}"),
         *("--training.seq-len=16", f"--training.steps={STEPS}", "--training.seed=0"),
-        *("--training.mixed-precision-param=float32", "--optimizer.implementation=for-loop"),
+        "--training.mixed-precision-param=float32",
         *("--lr-scheduler.warmup-steps=1", "--metrics.log-freq=1"),
         *("--comm.init-timeout-seconds=1200", "--comm.train-timeout-seconds=1200"),
         *("--metrics.disable-color-printing", "--checkpoint.enable", *flags),

@@ -7,6 +7,7 @@ import, when torch_xla has all its names but has not yet chosen a default device
 from torch_xla_ext.device import (  # noqa: F401
     autocast,
     backward,
+    bound,
     clipping,
     compiling,
     copies,
@@ -26,6 +27,7 @@ from torch_xla_ext.device import (  # noqa: F401
     sampling,
     saving,
     seeding,
+    slowness,
     spmd,
     steps,
     topology,

@@ -36,6 +36,8 @@ def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
     precision.end_step()
     scheduler.note_launch(token)
     scheduler.end_step()
+    if not scheduler.recording:
+        rank.steps.after_end()
 
 
 @patch(

@@ -64,11 +64,12 @@ class Scheduler:
         self.launching = threading.RLock()
         # Whether `torch.compile` is recording a graph that it will replay.
         self.recording = False
+        self.after_launch: Callable[[], None] = lambda: None
         self._token: torch.Tensor | None = None  # What the last traced collective gave out.
         self._traced: list[hlo.Collective] = []  # Those that lead up to that token,
         self._hash = 0  # and a hash of them that is the same in every process.
         self._failure: CollectiveError | None = None  # Why traced collectives were abandoned.
-        self._has_xm = False  # Whether `xm` collectives may be pending.
+        self.has_xm = False  # Whether `xm` collectives may be pending.
         # Launches with collectives that no group keeps track of: those of `xm`, of `torch.compile`,
         # and of a group without checks. Whether any launch may be one, or any replay.
         self.has_unchecked = self.has_recorded = False
@@ -94,7 +95,7 @@ class Scheduler:
         """Whether a call can do without a flush, in which torch_xla visits every live tensor."""
         for operand in operands:
             autograd.sync_view(operand)
-        if self._has_xm or self.has_collectives() or xla.tensors_made() != self._flushed_at:
+        if self.has_xm or self.has_collectives() or xla.tensors_made() != self._flushed_at:
             return False
         return not any(map(xla.is_pending, operands))
 
@@ -198,10 +199,10 @@ class Scheduler:
             if self.has_collectives():
                 with self.allowing_cuts():
                     self.flush()
-            self._has_xm = True
+            self.has_xm = True
 
     def flush_xm_collectives(self) -> None:
-        if self._has_xm:
+        if self.has_xm:
             self.flush()
 
     @functools.cached_property
@@ -264,9 +265,10 @@ class Scheduler:
 
     def note_launch(self, token: torch.Tensor | None) -> None:
         """All pending work has been launched. `token` was pending before."""
-        if self._has_xm:
-            self._has_xm, self._last_untracked = False, _executor.launches()
+        if self.has_xm:
+            self.has_xm, self._last_untracked = False, _executor.launches()
         self.note_idle()
+        self.after_launch()
         if token is not None:
             self._in_flight.add_graph(token)
 
@@ -276,7 +278,7 @@ class Scheduler:
 
     def may_hold_untracked(self, number: int) -> bool:
         """Whether this launch or a later one may hold a collective that is not in flight."""
-        return self.has_unchecked or self._has_xm or number <= self._last_untracked
+        return self.has_unchecked or self.has_xm or number <= self._last_untracked
 
     def note_idle(self) -> None:
         """Nothing is pending but, perhaps, a call's write to the base of a view."""

@@ -7,6 +7,7 @@ that the rest of the loop's body joins the same graph and a `sync()` there can t
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,8 +34,9 @@ class Steps:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._thread: threading.Thread | None = None  # The main one, until an optimizer steps.
-        self._is_on = True
+        self._auto_sync = True
         self.holds = 0  # Open blocks of `torch_xla.compile`, which end their own steps.
+        self.after_end: Callable[[], None] = lambda: None
         self._ends = 0
         self._is_due = self._is_ending = False
         self._module_hook: Any = None
@@ -44,34 +46,39 @@ class Steps:
         self._has_trained = False  # Since the last one was made.
         self._is_late = False  # Whether this step has run into the next one.
         self._at_once = False  # Whether nothing in this loop shows where a step begins.
-        self._ended_in_optimizer = False
-        self._has_synced, self._habit = False, 0
+        self._ended_in_optimizer = False  # Since the last one began its step.
+        self._has_synced = False  # Whether the program has, since the optimizers last stepped,
+        self._habit = 0  # and before how many of their steps in a row.
         self._early_seed: int | None = None  # That of an end which a `sync()` may still replace.
         # For each loader's iterator: the counts of ends and of tensors, at its last batch.
         self._batches: weakref.WeakKeyDictionary[Any, tuple[int, int | None]]
         self._batches = weakref.WeakKeyDictionary()
-        self._training_data: set[int] = set()
+        self._training_data: set[int] = set()  # The data sets that were open at their last step.
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
         """A DataLoader's worker must not touch the runtime that it has inherited."""
         self.holds += xla.runtime_started()
 
+    def _is_on(self) -> bool:
+        if engine := getattr(dist.group.WORLD, "engine", None):
+            self._auto_sync = engine.options.auto_sync
+        return self._auto_sync
+
     def may_launch(self) -> bool:
         """Fused collectives are pending only where this is false, so no peer is held up."""
         trains = threading.current_thread() is (self._thread or threading.main_thread())
         if not trains or self._is_ending or self.holds:
             return False
-        if engine := getattr(dist.group.WORLD, "engine", None):
-            self._is_on = engine.options.auto_sync
         return (
-            self._is_on
+            self._is_on()
             and self._scheduler.tracing() is Tracing.UNBOUNDED
             and not (self._scheduler.recording or autograd.in_func_transform() or xla.is_eager())
             and xla.functionalizes()
         )
 
     def _end(self, *, is_early: bool) -> None:
+        """An end `is_early` if the loop's own `sync()` may yet follow it."""
         if self.may_launch():
             self._is_ending = True
             try:
@@ -82,7 +89,7 @@ class Steps:
 
     def begin_end(self) -> int | None:
         """Any step is ending. Returns the next one's seed, if an early end has already drawn it."""
-        if self._scheduler.recording:  # `torch.compile` syncs for its own ends.
+        if self._scheduler.recording:  # `torch.compile` syncs for its own purposes.
             return None
         seed, self._early_seed = self._early_seed, None
         self._ends += 1
@@ -135,7 +142,7 @@ class Steps:
         if self._is_late or (self._at_once and not self._habit and not self._open_batches()):
             self._end(is_early=True)
             self._ended_in_optimizer = not self._is_due  # A subclass's step calls the hooks twice.
-        if self._is_due and self._looks_for_work() and not self._at_once:
+        if self._is_due and self._looks_for_work() and not self._at_once and self._is_on():
             self._module_hook = register_module_forward_pre_hook(self._before_module)
 
     def note_replay(self) -> None:

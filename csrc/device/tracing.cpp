@@ -1,0 +1,50 @@
+#include "tracing.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <stdexcept>
+
+namespace device {
+namespace {
+
+using ToString = std::string(const lazy::Node*);
+constexpr int kToStringSlot = 9;  // Among the virtual functions of a node.
+
+std::atomic<int64_t> made, quiet_tensors;
+std::atomic<void (*)()> alarm_function;
+thread_local std::function<void(const std::string&)> report_node;
+
+}  // namespace
+
+void InstallTracing(const Library& xlac) {
+  ToString *to_string, **table;
+  xlac.Find("_ZNK5torch4lazy4Node8ToStringB5cxx11Ev", &to_string);
+  xlac.Find("_ZTVN5torch4lazy4NodeE", &table);
+  // A table begins with an offset and the type.
+  if (table[2 + kToStringSlot] != to_string) throw std::runtime_error("a node has another layout");
+}
+
+void NoteTensor(const lazy::TensorData& tensor) {
+  // Other threads upload batches at their own pace, which would move the alarm.
+  thread_local bool is_main = syscall(SYS_gettid) == getpid();
+  if (auto alarm = alarm_function.load(); alarm && is_main && ++made > quiet_tensors) alarm();
+  if (const lazy::Node* node = tensor.ir_value.node.get(); node && report_node) {
+    report_node(static_cast<ToString**>(node->vtable)[kToStringSlot](node));
+  }
+}
+
+void SetAlarm(int64_t quiet, void (*alarm)()) {
+  made = 0;
+  quiet_tensors = quiet;
+  alarm_function = alarm;
+}
+
+int64_t TensorsSinceAlarmWasSet() { return made; }
+
+void ReportNodes(std::function<void(const std::string&)> report) {
+  report_node = std::move(report);
+}
+
+}  // namespace device
