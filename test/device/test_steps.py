@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
@@ -86,6 +88,22 @@ def adversarial(model):
         yield
 
 
+def noisy(model):
+    optimizer = sgd(model)
+    for batch in DATA:
+        backward(model, torch.randn(4, 3, device="xla") + batch.to("xla"))
+        update(optimizer)
+        yield
+
+
+def functional(model):
+    optimizer = sgd(model)
+    for batch in DATA:
+        (batch.to("xla") @ model[0].weight).square().mean().backward()
+        update(optimizer)
+        yield
+
+
 def accumulating(model):
     optimizer = sgd(model)
     for index, batch in enumerate(loader()):
@@ -152,6 +170,7 @@ def costs(loop, syncs, rank, world):
 
 
 ALONE = [plain, reading, averaging, adversarial, accumulating, evaluating, seeding, skipping]
+ALONE += [noisy, functional]
 
 
 @pytest.mark.parametrize("loop", [*ALONE, fusing, sharded])
@@ -164,7 +183,8 @@ def test_a_loop_costs_and_draws_the_same_with_and_without_sync(loop):
     for expected, *found in zip(by_hand, both, automatic, strict=True):
         for values, compiled, executed in found:
             assert values == expected[0]
-            assert compiled <= expected[1] and executed <= expected[2]
+            # `randn` has made its empty tensor when the step ends, which the last step then lacks.
+            assert compiled <= expected[1] + (loop is noisy) and executed <= expected[2]
 
 
 def executions_in_each(steps):
@@ -279,10 +299,24 @@ def test_host_work_and_other_threads_end_no_step(rank, world):
 
 @on_shared_ranks(2)
 def test_step_closures_run(rank, world):
-    seen = []
-    for index, _ in enumerate(plain(network(), loader())):
-        xm.add_step_closure(seen.append, [index])
-    assert seen == list(range(len(DATA)))
+    for batches in loader(), DATA:
+        seen = torch.zeros(len(DATA)).to("xla")
+        for index, _ in enumerate(plain(network(), batches)):
+            xm.add_step_closure(lambda i=index, seen=seen: seen[i].add_(i))
+        same(seen[:-1], range(len(DATA) - 1))
+        torch_xla.sync()
+
+
+@on_ranks(1, backend=None, env={"CPU_NUM_DEVICES": 2})
+def test_steps_end_under_spmd(rank, world):
+    xr.use_spmd()
+    dist.init_process_group("xlax")
+    mesh = xs.Mesh([0, 1], (2,))
+    model = network()
+    batches = (xs.mark_sharding(x.to("xla"), mesh, (0, None)).global_tensor for x in loader())
+    list(plain(model, batches))
+    xm.wait_device_ops()
+    assert xla.metric("ExecuteReplicatedTime")[0] == len(DATA)
 
 
 def lower_the_bound():

@@ -75,7 +75,6 @@ class _Bound:
     f"Is called before a graph grows past {LIMIT:,} tensors",
     "device",
     how=run_once,
-    needed=hasattr(_executor, "set_alarm"),
 )
 def _install(_target: str) -> None:
     current_rank().scheduler.after_launch = (bound := _Bound()).restart

@@ -80,6 +80,7 @@ def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
         layout = options.get("memory_format") or torch.preserve_format
         return _download(tensor).to(dtype, memory_format=layout)
     if tensor.is_cpu:  # `previous` would hold the GIL for the whole upload.
+        current_rank().steps.before_work()
         target = torch.empty(tensor.size(), dtype=dtype, device=device)
         _aten._copy_from.default(tensor, target)
         return target

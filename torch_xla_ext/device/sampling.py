@@ -52,6 +52,7 @@ def _draws(names: str, why: str) -> Callable[[_Kernel], _Kernel]:
             if isinstance(args[-1], torch.Generator):
                 args, kwargs["generator"] = args[:-1], args[-1]
             if (generator := kwargs.pop("generator", None)) is None:
+                current_rank().steps.before_work()
                 follower.before_use()
                 return function(*args, **kwargs)
             if current_rank().scheduler.recording or not generators.is_on_device(generator):

@@ -139,7 +139,6 @@ class Watch:
     when.XLAX_JOB,
     "Is called after each step, to warn of steps that keep compiling or falling back to the CPU",
     how=run_once,
-    needed=hasattr(_executor, "report_nodes"),
 )
 def _install(_target: str) -> None:
     current_rank().steps.after_end = Watch().end_step

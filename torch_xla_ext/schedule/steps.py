@@ -82,7 +82,9 @@ class Steps:
         if self.may_launch():
             self._is_ending = True
             try:
-                torch_xla.sync(reset_scope=False)  # A profiler's scope may be open.
+                # This may be inside a kernel, and the step's closures are ordinary code.
+                with autograd.set_excluded(autograd.DispatchKey.Functionalize, False):
+                    torch_xla.sync(reset_scope=False)  # A profiler's scope may be open.
             finally:
                 self._is_ending = False
             self._early_seed = xla.get_seed("") if is_early else None
