@@ -147,7 +147,8 @@ def test_the_exit_code_is_the_failed_ranks(tmp_path, ending, code, words):
 @pytest.mark.parametrize(
     "arguments, words",
     [
-        ([__file__], "required: -n"),
+        ([__file__], "-n/--nproc-per-node/--nproc_per_node is required"),
+        (["--spawn", "--nnodes", 2, __file__], "leave out --nnodes"),
         (["-n", 0, __file__], "at least 1, got '0'"),
         (["-n", 2, "absent.py"], "there is no script 'absent.py'"),
         (["-n", 2, "--run-path", __file__], "--run-path is not supported"),

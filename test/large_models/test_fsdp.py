@@ -1,6 +1,7 @@
 """`fully_shard` and tensor parallel train to the weights of one CPU process."""
 
 import contextlib
+import copy
 import functools
 
 import pytest
@@ -9,7 +10,12 @@ import torch_xla
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint import state_dict as states
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
@@ -269,3 +275,36 @@ def test_fsdp_with_tensor_parallel_trains_on_the_device(graphs_in_two_dimensions
 def test_fsdp_with_tensor_parallel_compiles_for_tpus(graphs_in_two_dimensions):
     for topology in ("v5e:2x2", "v6e:2x2"):
         assert compile_recorded(topology, graphs_in_two_dimensions) >= 2
+
+
+class Recurrent(nn.LSTM):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        return super().forward(torch.stack([x, x.flip(-1)]))[0][-1]
+
+
+class Slope(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        slope = torch.func.grad(lambda y: (y @ self.weight.T).tanh().sum())(x)
+        return super().forward(slope)
+
+
+@pytest.mark.parametrize("kind", [Recurrent, Slope])
+@on_shared_ranks(2)
+def test_layers_that_cache_their_weights_or_use_torch_func(rank, world, kind):
+    torch.manual_seed(0)
+    model = copy.deepcopy(twin := kind())
+    fully_shard(model, mesh=mesh_of(), reshard_after_forward=True)
+    train_both(model, twin, part=(rank, world))
+
+
+@on_shared_ranks(2)
+def test_version_1_is_refused_by_name(rank, world):
+    for device in ("xla", "cpu"):
+        with pytest.raises(NotImplementedError, match=r"version 1.*fully_shard"):
+            FullyShardedDataParallel(nn.Linear(2, 2).to(device))

@@ -18,8 +18,19 @@ GlooOptions = bindings.ProcessGroupGloo._Options
 def attach_gloo(group: dist.ProcessGroup, gloo: Any) -> None:
     """A group keeps its name and its device types in its backends, so it needs one."""
     kind = dist.ProcessGroup.BackendType.GLOO
-    group._register_backend(torch.device("cpu"), kind, gloo)
+    for device in ("cpu", "xla"):
+        group._register_backend(torch.device(device), kind, gloo)
     group._set_default_backend(kind)
+
+
+def add_group(backend: str, ranks: list[int], parent: Any, name: str, **settings: Any) -> Any:
+    """`new_group` for its members alone. Groups that share no rank may have one name."""
+    store = dist.PrefixStore(f"from {ranks[0]}", world.pg_map[parent][1])
+    group, _ = _c10d._new_process_group_helper(
+        len(ranks), ranks.index(dist.get_rank()), ranks, backend, store, name, **settings
+    )
+    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
 
 
 def backends_of(group: Any) -> list[Any]:

@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -18,8 +17,7 @@ from torch_xla_ext.backend.arguments import Members
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.backend.stall_monitor import StallMonitor
-from torch_xla_ext.bootstrap import handshake
-from torch_xla_ext.errors import CollectiveError, name_ranks
+from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.options import Options
 from torch_xla_ext.schedule import completion
@@ -121,18 +119,6 @@ class _Engines:
             self.rank.end(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
 
-def _meet(store: dist.Store, rank: int, ranks: Sequence[int], timeout: float) -> dist.Store:
-    try:
-        return handshake.meet(store, rank, len(ranks), timeout)
-    except handshake.AbsentError as error:
-        absent = [ranks[peer] for peer in error.ranks]
-        raise CollectiveError(
-            f"{name_ranks(absent)} did not join the new xlax group of {name_ranks(ranks)} within "
-            f"{timeout:g} s. Every rank must create the same groups in the same order.",
-            absent,
-        ) from None
-
-
 def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
     """`settings` is what torch passes to a backend that is registered with `extended_api`."""
     world = dist.group.WORLD.engine if isinstance(dist.group.WORLD, ProcessGroupXlax) else None
@@ -160,7 +146,7 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
         if stream != "main":  # One thread's wait holds up all others on the same client.
             with contextlib.suppress(RuntimeError):  # A store written in Python may lack this.
                 client = store.clone()
-        meeting = _meet(dist.PrefixStore(stream, client), rank, ranks, timeout)
+        meeting = rendezvous.meet(dist.PrefixStore(stream, client), rank, ranks, timeout)
         if stream == "main":
             if is_world:  # Starting it needs every process of the job.
                 rendezvous.start_runtime()

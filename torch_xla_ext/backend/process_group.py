@@ -6,10 +6,12 @@ would be handed CPU copies. Every collective must be overridden, or it falls thr
 
 import datetime
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from torch_xla_ext._compat import autograd, c10d, xla
@@ -29,12 +31,15 @@ class ProcessGroupXlax(dist.ProcessGroup):
     Any thread may call it. As on other backends, all ranks must keep one order of calls.
     """
 
+    supports_splitting = False  # Or torch would split NCCL's way. `dist.split_group` works.
+
     def __init__(
         self, engine: Engine, connect: Callable[[], Engine], on_shutdown: Callable[[Engine], None]
     ) -> None:
         super().__init__(engine.members.rank, engine.members.size)
         c10d.attach_gloo(self, engine.spare_gloo)
         self.engine = engine
+        self.splits = itertools.count()
         self._connect, self._on_shutdown = connect, on_shutdown
         self._owner = threading.current_thread()
         self._side: Engine | None = None
@@ -57,6 +62,10 @@ class ProcessGroupXlax(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return NAME
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """The group is its own backend for XLA tensors."""
+        return self if device.type == "xla" else super()._get_backend(device)
 
     @opaque
     def shutdown(self) -> None:

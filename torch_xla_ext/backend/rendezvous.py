@@ -4,6 +4,8 @@ import datetime
 import json
 import os
 import threading
+import urllib.parse
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,7 +14,8 @@ import torch_xla.runtime as xr
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import xla
-from torch_xla_ext.bootstrap import addresses, chips, stores
+from torch_xla_ext.bootstrap import addresses, chips, handshake, stores
+from torch_xla_ext.errors import CollectiveError, name_ranks
 from torch_xla_ext.hlo.lowering import ALL_REDUCE
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.rank import Rank, current_rank
@@ -24,6 +27,18 @@ _ADDRESS_BYTES = 256
 def _open_stores(_rank: Rank) -> dict[tuple[str | None, ...], dist.Store]:
     """A store outlives its group, or a fast rank could join the next through a closing one."""
     return {}
+
+
+def meet(store: dist.Store, rank: int, ranks: Sequence[int], timeout: float) -> dist.Store:
+    try:
+        return handshake.meet(store, rank, len(ranks), timeout)
+    except handshake.AbsentError as error:
+        absent = [ranks[peer] for peer in error.ranks]
+        raise CollectiveError(
+            f"{name_ranks(absent)} did not join the new xlax group of {name_ranks(ranks)} within "
+            f"{timeout:g} s. Every rank must create the same groups in the same order.",
+            absent,
+        ) from None
 
 
 def start_runtime() -> None:
@@ -120,9 +135,32 @@ def _setting(name: str, given: int) -> int:
     return int(os.environ[name])
 
 
+def _share_out_chips(store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    """For workers that know only their ranks, as under `torch.multiprocessing.spawn`."""
+    chosen = settings.integer("LOCAL_RANK", 0, default=0)
+    card = addresses.host_identity(), chosen, xla.runtime_started()
+    meeting = meet(dist.PrefixStore("chips", store), rank, range(size), timeout)
+    hosts, choices, started = zip(
+        *handshake.exchange(meeting, "card", rank, size, card), strict=True
+    )
+    if not any(started):
+        chips.take_place(rank, hosts, choices)
+    elif any(choices) or not all(started):  # Otherwise all have devices that they need not share.
+        raise RuntimeError(
+            f"{name_ranks([peer for peer in range(size) if started[peer]])} used the device before "
+            "init_process_group, which gives each worker its chip. On a TPU that opens all chips "
+            "of the host. Call init_process_group first."
+        )
+
+
 def rendezvous(
     url: str, rank: int, size: int, timeout: datetime.timedelta
 ) -> tuple[dist.Store, int, int]:
+    needs_chip = rank != -1 and size != 1 and not (chips.has_place() or xr.is_spmd())
+    address = urllib.parse.urlparse(url)
+    if needs_chip and address.scheme == "tcp" and address.hostname and address.port:
+        os.environ.update(MASTER_ADDR=address.hostname, MASTER_PORT=str(address.port))
+        url = "env://"
     if url not in ("env://", "xla://"):
         return next(dist.rendezvous(url, rank, size, timeout=timeout))
 
@@ -138,7 +176,10 @@ def rendezvous(
         rank, size = _setting("RANK", rank), _setting("WORLD_SIZE", size)
         if not 0 <= rank < size:
             raise ValueError(f"The rank must be from 0 to {size - 1}, but is {rank}.")
-        return _from_environment(rank, size, timeout), rank, size
+        store = _from_environment(rank, size, timeout)
+        if needs_chip and size > 1:
+            _share_out_chips(store, rank, size, timeout.total_seconds())
+        return store, rank, size
 
     rank, found = _identity()
     if size not in (-1, found) or (found == 1 and os.environ.get("WORLD_SIZE", "1") != "1"):

@@ -5,6 +5,7 @@ loading. So loading this one must not import torch_xla, or any module of ours th
 """
 
 import os
+from collections.abc import Sequence
 
 from torch_xla_ext.utils import settings, versions
 
@@ -46,6 +47,27 @@ def local_place() -> tuple[int, int] | None:
         return None
     size = settings.integer("LOCAL_WORLD_SIZE", 1)
     return settings.integer("LOCAL_RANK", 0, size - 1), size
+
+
+def has_place() -> bool:
+    return "PJRT_LOCAL_PROCESS_RANK" in os.environ or local_place() is not None
+
+
+def take_place(rank: int, hosts: Sequence[str], chosen: Sequence[int]) -> None:
+    """Set the variables that torchrun would, from each rank's host and its `set_device`, or 0."""
+    neighbours = [peer for peer, host in enumerate(hosts) if host == hosts[rank]]
+    indices, in_order = [chosen[peer] for peer in neighbours], list(range(len(neighbours)))
+    if any(indices) and sorted(indices) != in_order:
+        raise ValueError(
+            f"Expected ranks {neighbours}, which share a host, to take one each of the devices "
+            f"{in_order}, but they chose {indices}. Give set_device each worker's local rank."
+        )
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(len(hosts)),
+        LOCAL_RANK=str(chosen[rank] if any(indices) else neighbours.index(rank)),
+        LOCAL_WORLD_SIZE=str(len(neighbours)),
+    )
 
 
 def check_count(processes: int) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import OutOfMemoryError
 
 from torch_xla_ext.device import amp, memory, nvtx, random
-from torch_xla_ext.device.index import Device, check_device
+from torch_xla_ext.device.index import Device, check_device, index_of
 from torch_xla_ext.device.memory import (
     empty_cache,
     ipc_collect,
@@ -147,7 +147,14 @@ def current_device() -> int:
 
 
 def set_device(device: Device) -> None:
-    """Give this process the chip of its local rank. Any other index raises ValueError."""
+    """Give this process the chip of its local rank. Any other index raises ValueError.
+
+    If no launcher has set a local rank, as under `torch.multiprocessing.spawn`, this chooses it.
+    """
+    from torch_xla_ext.bootstrap import chips
+
+    if (index := index_of(device) or 0) > 0 and not (chips.has_place() or is_initialized()):
+        os.environ["LOCAL_RANK"] = str(index)
     prepare()
     check_device(device)
 

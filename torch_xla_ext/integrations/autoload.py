@@ -11,7 +11,16 @@ import torch
 import torch.distributed as dist
 import wrapt
 
-from torch_xla_ext.device import discovery, loading, module, renamed, startup, when  # noqa: F401
+from torch_xla_ext.device import (  # noqa: F401
+    accelerator,
+    discovery,
+    loading,
+    module,
+    renamed,
+    spawning,
+    startup,
+    when,
+)
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.options import NAME
 from torch_xla_ext.patching.registry import patch
@@ -41,6 +50,7 @@ def _on_torch_xla(_module: object) -> None:
         from torch_xla_ext.device import corrections  # noqa: F401
         from torch_xla_ext.integrations import safetensors  # noqa: F401
         from torch_xla_ext.integrations.c10d import functional, functional_results  # noqa: F401
+        from torch_xla_ext.integrations.fsdp import version_1  # noqa: F401
         from torch_xla_ext.integrations.transformers import models  # noqa: F401
 
         when.IMPORT_TORCH_XLA.install()

@@ -26,13 +26,18 @@ _TORCHRUN_PORT = 29500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -n N [torchrun's flags] script.py [args]"
-    parser.add_argument(
+    parser.usage = "%(prog)s {-n N [torchrun's flags] | --spawn} script.py [args]"
+    ranks = parser.add_mutually_exclusive_group(required=True)
+    ranks.add_argument(
+        "--spawn",
+        action="store_true",
+        help="run the script once, for it to start the ranks with torch.multiprocessing.spawn",
+    )
+    ranks.add_argument(
         "-n",
         "--nproc-per-node",
         "--nproc_per_node",
         type=lambda text: str(_flags.count(text)),  # torchrun wants a string.
-        required=True,
         metavar="N",
         help="the number of ranks on this host: one for each device",
     )
@@ -105,14 +110,20 @@ def main(args: argparse.Namespace) -> int:
         return _fail("--run-path is not supported; leave it out.")
     if fault := _wrong_number(args):
         return _fail(fault)
+    if args.spawn and args.nnodes != "1:1":
+        return _fail("with --spawn the script numbers the hosts itself; leave out --nnodes.")
     try:
-        _prepare_environment(int(args.nproc_per_node))
+        _prepare_environment(int(args.nproc_per_node or 1))
     except (ImportError, ValueError) as error:
         return _fail(str(error))
     try:
         settings.require_device(os.environ["PJRT_DEVICE"])
     except ValueError as error:
         print(f"xlax run: {error} Going on, in case the script registers it.", file=sys.stderr)
+    if args.spawn:
+        python = [] if args.no_python else [sys.executable, "-u", *["-m"] * args.module]
+        command = [*python, args.training_script, *args.training_script_args]
+        os.execvp(command[0], command)
     try:
         store = _serve_on_loopback(args)
     except (OSError, OverflowError) as error:

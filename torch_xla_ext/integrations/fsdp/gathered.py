@@ -5,9 +5,10 @@ weight, and they would keep the whole model on every rank until the backward pas
 noted as they are saved, and are freed and filled with their parameter.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -94,6 +95,17 @@ class ViewWatch:
         if is_owner and autograd.saving_hooks() == (_pack, _unpack):
             autograd.pop_saving_hooks()
             self._owner = None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A view that is saved in here keeps its buffer, which costs only memory."""
+        if is_watching := autograd.saving_hooks() == (_pack, _unpack):
+            autograd.pop_saving_hooks()
+        try:
+            yield
+        finally:
+            if is_watching:
+                autograd.push_saving_hooks(_pack, _unpack)
 
 
 view_watch = ViewWatch()

@@ -6,7 +6,7 @@ its own way rests on storages that can be resized, and on views that cost no mem
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -143,6 +143,17 @@ def _pre_forward(original: _Original, unit: Any, module: Any, args: Any, kwargs:
 def _post_forward(original: _Original, unit: Any, *args: Any) -> Any:
     view_watch.stop(unit)
     return original(unit, *args)
+
+
+@patch(
+    "torch.autograd.graph:disable_saved_tensors_hooks",
+    when.FIRST_GROUP,
+    "Sets aside the hooks with which FSDP2 on XLA sees saved views, as `torch.func` allows none",
+    "error_message",
+)
+def _without_hooks(original: _Original, error_message: str) -> Iterator[None]:
+    with view_watch.paused():
+        yield from original(error_message)
 
 
 @_patch(f"{_UNIT}.unshard", _GATHERS, "self async_op", "foreach_all_gather")

@@ -10,35 +10,19 @@ import os
 import sys
 from typing import Any
 
-_AFTER_IMPORT = {
-    "torch_xla": lambda: importlib.import_module("torch_xla_ext.bootstrap.chips").assign(),
-    "accelerate": lambda: importlib.import_module("torch_xla_ext.accelerate"),
-    **dict.fromkeys(
-        ("lightning", "lightning_fabric", "pytorch_lightning"),
-        lambda: importlib.import_module("torch_xla_ext.lightning"),
-    ),
+_INTEGRATIONS = {
+    "accelerate": "accelerate",
+    **dict.fromkeys(("lightning", "lightning_fabric", "pytorch_lightning"), "lightning"),
 }
 
 
-class _AfterImport:
-    """An import finder that lets the others find a package, and adds a step to its loading."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _AFTER_IMPORT:
-            return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
-        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
-        # The script may start a Python of another environment.
-        if spec and spec.origin and importlib.util.find_spec("torch_xla_ext"):
-            load = spec.loader.exec_module
-
-            def load_and_patch(module: Any) -> None:
-                load(module)
-                if module.__name__ == name:
-                    _AFTER_IMPORT[name]()
-
-            spec.loader.exec_module = load_and_patch
-        return spec
+def _after_import(package: Any) -> None:
+    if not package.__spec__.origin:  # A mere folder of that name.
+        return
+    if package.__name__ == "torch_xla":
+        importlib.import_module("torch_xla_ext.bootstrap.chips").assign()
+    else:
+        importlib.import_module(f"torch_xla_ext.{_INTEGRATIONS[package.__name__]}")
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -52,5 +36,10 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterImport())
+    # The script may start a Python of another environment.
+    if all(map(importlib.util.find_spec, ("torch_xla_ext", "wrapt"))):
+        import wrapt
+
+        for name in ("torch_xla", *_INTEGRATIONS):
+            wrapt.register_post_import_hook(_after_import, name)
     _run_hidden_sitecustomize()

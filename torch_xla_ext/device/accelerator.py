@@ -1,0 +1,101 @@
+"""Makes `torch.accelerator` name the XLA device in an xlax job, by way of `torch.xla`."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+
+from torch_xla_ext.device import module, startup, when
+from torch_xla_ext.device.index import check_device
+from torch_xla_ext.patching.installers import rebind, redirect
+from torch_xla_ext.patching.registry import patch
+
+_Original = Callable[..., Any]
+_Installer = Callable[[str, Any], None]
+
+
+@functools.cache
+def _is_wanted() -> bool:
+    """A GPU stays the accelerator, and USE_TORCH_XLA=0 asks libraries to keep off the device."""
+    is_turned_off = os.environ.get("USE_TORCH_XLA", "1").upper() not in ("1", "ON", "YES", "TRUE")
+    return not (is_turned_off or torch.accelerator.device_count())
+
+
+def _patch(target: str, why: str, parameters: str = "", how: _Installer = redirect) -> Any:
+    def install(target: str, replacement: Any) -> None:
+        if _is_wanted():
+            how(target, replacement)
+            torch.get_device_module.cache_clear()
+
+    return patch(target, when.XLAX_JOB, why, parameters, how=install)
+
+
+def _name_xla(_original: _Original, check: bool = False) -> torch.device:
+    if "torch_xla" not in sys.modules:  # The caller may go on to make a tensor there.
+        startup.prepare()
+    return torch.device("xla")
+
+
+for _name in ("_get_accelerator", "_accelerator_getAccelerator"):
+    _patch(f"torch:_C.{_name}", "The accelerator is the XLA device", how=rebind)(_name_xla)
+
+
+def _call(function: _Original, _original: _Original, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+_CALLS: dict[str, _Original] = {
+    "current_device_index": module.current_device,
+    "set_device_index": module.set_device,
+    "device_index.__enter__": lambda context: check_device(context.idx),
+    "device_index.__exit__": lambda *_: None,
+    "current_stream": module.current_stream,
+    "set_stream": module.set_stream,
+    "synchronize": module.synchronize,
+    "empty_cache": module.empty_cache,
+    "memory_stats": module.memory_stats,
+    "reset_peak_memory_stats": module.reset_peak_memory_stats,
+    "reset_accumulated_memory_stats": lambda device=None: check_device(device),  # It has no totals.
+}
+for _name, _function in _CALLS.items():
+    if hasattr(torch.accelerator, _name.partition(".")[0]):  # torch 2.8 has no memory figures.
+        _patch(f"torch.accelerator:{_name}", "Acts as its counterpart in `torch.xla`")(
+            functools.partial(_call, _function)
+        )
+
+
+def _make(ours: type, theirs: type, _instance: None, args: Any, kwargs: Any) -> Any:
+    device = args[0] if args else kwargs.get("device")
+    if "stream_id" in kwargs or len(args) > 1 or _is_other_device(device):
+        return theirs(*args, **kwargs)
+    check_device(device)
+    return ours(**{name: value for name, value in kwargs.items() if name != "device"})
+
+
+def _is_other_device(device: Any) -> bool:
+    return isinstance(device, str | torch.device) and torch.device(device).type != "xla"
+
+
+def _wrap_class(target: str, make: _Original) -> None:
+    """The proxy still serves as a base class, and in `isinstance`."""
+    wrapt.wrap_function_wrapper(*target.split(":"), make)
+
+
+for _class in (module.Stream, module.Event):
+    _patch(f"torch:{_class.__name__}", "Makes those of `torch.xla`", how=_wrap_class)(
+        functools.partial(_make, _class)
+    )
+
+
+@_patch(
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__init__",
+    "Ignores `pin_memory=True`, since XLA has no pinned memory",
+    "self loader",
+)
+def _pin_nothing(original: _Original, iterator: Any, loader: Any) -> None:
+    original(iterator, loader)
+    iterator._pin_memory = False
