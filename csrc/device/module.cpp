@@ -4,6 +4,7 @@
 #include <atomic>
 #include <optional>
 
+#include "accelerator.h"
 #include "donation.h"
 #include "failures.h"
 #include "graph.h"
@@ -146,6 +147,7 @@ PYBIND11_MODULE(_executor, m) {
   m.def("report", Report);
   m.def("drop_launches", DropLaunches);
   m.def("rename_devices", RenameDevices);
+  m.def("take_bare_indices", TakeBareIndices);
 }
 
 }  // namespace device

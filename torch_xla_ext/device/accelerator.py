@@ -11,7 +11,7 @@ import wrapt
 
 from torch_xla_ext.device import module, startup, when
 from torch_xla_ext.device.index import check_device
-from torch_xla_ext.patching.installers import rebind, redirect
+from torch_xla_ext.patching.installers import rebind, redirect, run_once
 from torch_xla_ext.patching.registry import patch
 
 _Original = Callable[..., Any]
@@ -42,6 +42,13 @@ def _name_xla(_original: _Original, check: bool = False) -> torch.device:
 
 for _name in ("_get_accelerator", "_accelerator_getAccelerator"):
     _patch(f"torch:_C.{_name}", "The accelerator is the XLA device", how=rebind)(_name_xla)
+
+
+@_patch("torch:device", "A bare index, as in `.to(1)`, names an XLA device", how=run_once)
+def _take_bare_indices(_target: str) -> None:
+    from torch_xla_ext._compat import _executor
+
+    _executor.take_bare_indices()
 
 
 def _call(function: _Original, _original: _Original, *args: Any, **kwargs: Any) -> Any:

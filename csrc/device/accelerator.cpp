@@ -1,0 +1,28 @@
+#include "accelerator.h"
+
+#include <cstdint>
+#include <optional>
+
+#include "library.h"
+
+namespace device {
+namespace {
+
+enum class DeviceType : int8_t { kXla = 9 };  // As c10 numbers them.
+
+std::optional<DeviceType> (*get_accelerator)(bool);
+
+// torch's argument parser insists on an accelerator. Callers that can do without one go on to use
+// streams and hooks that XLA lacks, so they get torch's own answer.
+std::optional<DeviceType> GetAccelerator(bool insists) {
+  return insists ? DeviceType::kXla : get_accelerator(false);
+}
+
+}  // namespace
+
+void TakeBareIndices() {
+  Library("libtorch_python.so")
+      .Redirect("_ZN2at11accelerator14getAcceleratorEb", GetAccelerator, &get_accelerator);
+}
+
+}  // namespace device
