@@ -162,6 +162,26 @@ def devices(rank):
 
 
 @PROBES.append
+def accelerator_calls(rank):
+    api = torch.accelerator
+    names = "current_accelerator current_device_index current_stream synchronize empty_cache"
+    names += " memory_stats reset_peak_memory_stats reset_accumulated_memory_stats"
+    seen = [outcome(getattr(api, name)) for name in names.split() if hasattr(api, name)]
+    seen += [outcome(lambda: api.set_device_index(0)), outcome(lambda: api.set_stream(None))]
+    with api.device_index(None):
+        return seen, torch.Stream(), torch.Event().device, torch._C._get_accelerator()
+
+
+@PROBES.append
+def calls_for_gpus(rank):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(torch.nn.Linear(1, 1), device_id=torch.device("cpu"))
+    slope = torch.func.grad(torch.square)(torch.tensor(3.0))
+    return model, slope, outcome(lambda: dist.split_group(split_ranks=[[0], [1]]))
+
+
+@PROBES.append
 def ddp_gradient(rank):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     model(torch.tensor([rank + 1.0])).sum().backward()

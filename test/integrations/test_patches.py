@@ -14,6 +14,7 @@ OUT_OF_REACH = {
     # A class and a module, which are not called. The probes compare their effects.
     "torch.nn:GRU",
     "torch:Generator",
+    "torch:device",
     "torch.optim.optimizer:Optimizer",
     "torch:_register_device_module",
     # Where these act, torch alone raises.

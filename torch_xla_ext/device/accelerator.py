@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import wrapt
 
 from torch_xla_ext.device import module, startup, when
@@ -25,6 +26,11 @@ def _is_wanted() -> bool:
     return not (is_turned_off or torch.accelerator.device_count())
 
 
+def _is_xla() -> bool:
+    """A job whose default group is Gloo's is a CPU job, whatever other groups it has."""
+    return not dist.is_initialized() or "xla" in dist.get_backend()
+
+
 def _patch(target: str, why: str, parameters: str = "", how: _Installer = redirect) -> Any:
     def install(target: str, replacement: Any) -> None:
         if _is_wanted():
@@ -34,14 +40,21 @@ def _patch(target: str, why: str, parameters: str = "", how: _Installer = redire
     return patch(target, when.XLAX_JOB, why, parameters, how=install)
 
 
-def _name_xla(_original: _Original, check: bool = False) -> torch.device:
+def _instead(function: _Original) -> _Original:
+    def choose(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
+        return (function if _is_xla() else original)(*args, **kwargs)
+
+    return choose
+
+
+def _xla(check: bool = False) -> torch.device:
     if "torch_xla" not in sys.modules:  # The caller may go on to make a tensor there.
         startup.prepare()
     return torch.device("xla")
 
 
 for _name in ("_get_accelerator", "_accelerator_getAccelerator"):
-    _patch(f"torch:_C.{_name}", "The accelerator is the XLA device", how=rebind)(_name_xla)
+    _patch(f"torch:_C.{_name}", "The accelerator is the XLA device", how=rebind)(_instead(_xla))
 
 
 @_patch("torch:device", "A bare index, as in `.to(1)`, names an XLA device", how=run_once)
@@ -49,10 +62,6 @@ def _take_bare_indices(_target: str) -> None:
     from torch_xla_ext._compat import _executor
 
     _executor.take_bare_indices()
-
-
-def _call(function: _Original, _original: _Original, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 _CALLS: dict[str, _Original] = {
@@ -71,31 +80,27 @@ _CALLS: dict[str, _Original] = {
 for _name, _function in _CALLS.items():
     if hasattr(torch.accelerator, _name.partition(".")[0]):  # torch 2.8 has no memory figures.
         _patch(f"torch.accelerator:{_name}", "Acts as its counterpart in `torch.xla`")(
-            functools.partial(_call, _function)
+            _instead(_function)
         )
 
 
-def _make(ours: type, theirs: type, _instance: None, args: Any, kwargs: Any) -> Any:
+def _make(theirs: type, _instance: None, args: Any, kwargs: Any) -> Any:
     device = args[0] if args else kwargs.get("device")
-    if "stream_id" in kwargs or len(args) > 1 or _is_other_device(device):
+    is_other = isinstance(device, str | torch.device) and torch.device(device).type != "xla"
+    if is_other or "stream_id" in kwargs or len(args) > 1 or not _is_xla():
         return theirs(*args, **kwargs)
     check_device(device)
-    return ours(**{name: value for name, value in kwargs.items() if name != "device"})
-
-
-def _is_other_device(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and torch.device(device).type != "xla"
+    kwargs.pop("device", None)
+    return getattr(module, theirs.__name__)(**kwargs)
 
 
 def _wrap_class(target: str, make: _Original) -> None:
     """The proxy still serves as a base class, and in `isinstance`."""
-    wrapt.wrap_function_wrapper(*target.split(":"), make)
+    wrapt.wrap_function_wrapper("torch", target.removeprefix("torch:"), make)
 
 
-for _class in (module.Stream, module.Event):
-    _patch(f"torch:{_class.__name__}", "Makes those of `torch.xla`", how=_wrap_class)(
-        functools.partial(_make, _class)
-    )
+for _name in ("Stream", "Event"):
+    _patch(f"torch:{_name}", "Makes its counterpart in `torch.xla`", how=_wrap_class)(_make)
 
 
 @_patch(
