@@ -169,7 +169,8 @@ def accelerator_calls(rank):
     seen = [outcome(getattr(api, name)) for name in names.split() if hasattr(api, name)]
     seen += [outcome(lambda: api.set_device_index(0)), outcome(lambda: api.set_stream(None))]
     with api.device_index(None):
-        return seen, torch.Stream(), torch.Event().device, torch._C._get_accelerator()
+        seen += [outcome(torch.Stream), torch.Event("cpu").device]
+    return seen, torch._C._get_accelerator()
 
 
 @PROBES.append
