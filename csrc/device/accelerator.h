@@ -4,6 +4,6 @@
 namespace device {
 
 // Needs torch, but not torch_xla. Errors are std::runtime_error.
-void TakeBareIndices();
+void TakeBareIndices(bool takes);
 
 }  // namespace device

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from harness import executions, on_ranks, on_shared_ranks, same
+from harness import executions, on_ranks, on_shared_ranks, same, shared_dir
 
 accelerator = torch.accelerator
 
@@ -24,6 +24,9 @@ def test_it_appears_with_the_job_and_then_picks_the_backend(rank, world):
     dist.init_process_group()
     dist.all_reduce(x := torch.ones(1, device=device))
     assert (dist.get_backend(), x.item()) == ("xlax", 2)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{shared_dir()}/store", rank=rank, world_size=world)
+    assert not accelerator.is_available() and torch.get_device_module() is torch.cpu
 
 
 @on_shared_ranks(2)

@@ -235,3 +235,17 @@ def test_on_one_host_nothing_listens_beyond_loopback(hosts, launcher):
         torch_xla.launch(use_everything_and_check_listeners, start_method="fork")
 
     run_ranks(main, 2 if launcher == "variables" else 1, backend=None)
+
+
+def test_spawned_workers_on_two_hosts(hosts):
+    def work(rank, world):
+        move_to(hosts[rank // 2], f"host{rank // 2}")
+        for name in [name for name in os.environ if name.endswith(("RANK", "WORLD_SIZE"))]:
+            del os.environ[name]
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        dist.init_process_group("xlax", f"tcp://{ADDRESSES[0]}:29500", rank=rank, world_size=world)
+        assert (torch.xla.device_count(), torch_xla.runtime.world_size()) == (2, 4)
+        dist.all_reduce(x := torch.tensor([10.0**rank]).to(rank % 2))
+        same(x, [1111])
+
+    run_ranks(work, 4, backend=None)

@@ -164,12 +164,13 @@ def devices(rank):
 @PROBES.append
 def accelerator_calls(rank):
     api = torch.accelerator
+    dist.distributed_c10d._update_default_pg(dist.group.WORLD)
     names = "current_accelerator current_device_index current_stream synchronize empty_cache"
     names += " memory_stats reset_peak_memory_stats reset_accumulated_memory_stats"
     seen = [outcome(getattr(api, name)) for name in names.split() if hasattr(api, name)]
     seen += [outcome(lambda: api.set_device_index(0)), outcome(lambda: api.set_stream(None))]
     with api.device_index(None):
-        seen += [outcome(torch.Stream), torch.Event("cpu").device]
+        seen += [outcome(torch.Stream), outcome(lambda: torch.device(0)), torch.Event("cpu").device]
     return seen, torch._C._get_accelerator()
 
 

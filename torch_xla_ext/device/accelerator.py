@@ -35,7 +35,6 @@ def _patch(target: str, why: str, parameters: str = "", how: _Installer = redire
     def install(target: str, replacement: Any) -> None:
         if _is_wanted():
             how(target, replacement)
-            torch.get_device_module.cache_clear()
 
     return patch(target, when.XLAX_JOB, why, parameters, how=install)
 
@@ -58,10 +57,21 @@ for _name in ("_get_accelerator", "_accelerator_getAccelerator"):
 
 
 @_patch("torch:device", "A bare index, as in `.to(1)`, names an XLA device", how=run_once)
-def _take_bare_indices(_target: str) -> None:
+def _catch_up(_target: str = "") -> None:
     from torch_xla_ext._compat import _executor
 
-    _executor.take_bare_indices()
+    _executor.take_bare_indices(_is_xla())
+    torch.get_device_module.cache_clear()
+
+
+@_patch(
+    "torch.distributed.distributed_c10d:_update_default_pg",
+    "Gives torch its own accelerator back while the default group is Gloo's",
+    "pg",
+)
+def _follow_default_group(original: _Original, pg: Any) -> None:
+    original(pg)
+    _catch_up()
 
 
 _CALLS: dict[str, _Original] = {

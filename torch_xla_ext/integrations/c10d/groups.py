@@ -81,7 +81,6 @@ def _init_process_group(
     original(
         backend, init_method, timeout, world_size, rank, store, group_name, pg_options, device_id
     )
-    torch.get_device_module.cache_clear()  # The accelerator follows the default group.
 
 
 @patch(
