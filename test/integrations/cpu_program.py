@@ -171,7 +171,8 @@ def accelerator_calls(rank):
     seen += [outcome(lambda: api.set_device_index(0)), outcome(lambda: api.set_stream(None))]
     with api.device_index(None):
         seen += [outcome(torch.Stream), outcome(lambda: torch.device(0)), torch.Event("cpu").device]
-    return seen, torch._C._get_accelerator()
+    # CUDA words its errors otherwise in a fork of a process that has imported torch_xla.
+    return [x[0] if type(x) is tuple else x for x in seen], torch._C._get_accelerator()
 
 
 @PROBES.append
