@@ -148,3 +148,11 @@ def test_a_training_step_still_donates_its_state_and_compiles_once(rank, world):
     assert met.metric_data("InputOutputAliasCount")[1] == 4  # Two weights and their momenta.
     step()
     assert compiles() == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32])
+@alone
+def test_an_operator_that_falls_back_to_the_cpu_takes_a_number(rank, world, dtype):
+    for x in (torch.tensor([1, 3], dtype=dtype), torch.tensor(2, dtype=dtype)):
+        for call in (lambda x: x.copysign(-1), lambda x: torch.special.xlog1py(x, 0.1)):
+            torch.testing.assert_close(call(x.to("xla")).cpu(), call(x))

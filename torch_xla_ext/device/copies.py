@@ -52,6 +52,13 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else exact_tensor(value)
 
 
+def _beside(tensor: torch.Tensor, operand: Any) -> Any:
+    """Python cannot wrap that number again, so it becomes a tensor of the dtype that it implies."""
+    if not isinstance(operand, int | float | complex):
+        return operand
+    return exact_tensor(operand).to(torch.result_type(tensor, operand))
+
+
 def _is_conversion(tensor: Any, options: dict[str, Any]) -> bool:
     stays = "device" not in options or options["device"].type == "xla"
     return stays and getattr(tensor, "is_xla", False)
@@ -116,9 +123,10 @@ def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: An
 @patch("torch_xla:_XLAC._xla_get_cpu_tensors", _NOW, _READS, how=rebind)
 @opaque
 def _download_all(original: _Original, tensors: Any) -> Any:
-    on_device = [x for x in tensors if x is not None and x.is_xla]
+    on_device = [x for x in tensors if getattr(x, "is_xla", False)]
     if not on_device:
         return original(tensors)
+    tensors = [_beside(on_device[0], x) for x in tensors]
     # After a failed launch, only a read of one tensor can tell whether that one is lost.
     if not (_executor.has_dropped() or any(map(_loses_a_part, on_device))):
         try:
