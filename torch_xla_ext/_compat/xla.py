@@ -49,7 +49,7 @@ get_seed, set_seed = _stock("_xla_get_rng_seed"), _stock("_xla_set_rng_seed")
 rewind_seed = _stock("_get_base_seed_as_tensor")  # It also sets the running seed to the base seed.
 optimization_barrier: Callable[[_Tensors], None] = _C._xla_optimization_barrier_  # In place.
 replace_value = _C._replace_xla_tensor  # Unseen by autograd and by functionalization.
-is_eager, set_eager = _C._get_use_eager_mode, _C._set_use_eager_mode
+is_eager = _C._get_use_eager_mode
 # False in a `full_graph` step.
 may_execute, allow_execution = _C._get_allow_execution, _C._set_allow_execution
 # Set while `torch_xla.compile(f)` traces. Its `with` form leaves it empty.

@@ -1,7 +1,6 @@
 """Autocast for the operators that need one dtype, and that torch_xla's own list leaves out."""
 
 import functools
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.device import when
-from torch_xla_ext.patching.kernels import for_key
+from torch_xla_ext.patching.kernels import autocast_kernel
 from torch_xla_ext.patching.registry import patch
-
-_library = torch.library.Library("aten", "IMPL")  # A kernel lasts as long as its library.
-
-
-@for_key("AutocastXLA")
-def _autocast_kernel(target: str, replacement: Callable[..., Any]) -> None:
-    """Make XLA tensors under autocast reach `replacement(operator, ...)`."""
-    operator = pkgutil.resolve_name(target)
-    _library.impl(operator, functools.partial(replacement, operator), "AutocastXLA")
 
 
 def _is_eligible(value: Any) -> bool:
@@ -64,4 +54,5 @@ for _name, _parameters, _why, _policy in [
     ("tensordot", "self other", _WIDEST, _in_widest_dtype),
 ]:
     _target = f"torch:ops.aten.{_name}.default"
-    patch(_target, when.IMPORT_TORCH_XLA, _why, _parameters, how=_autocast_kernel)(_policy)
+    _kernel = functools.partial(_policy, getattr(torch.ops.aten, _name).default)
+    patch(_target, when.IMPORT_TORCH_XLA, _why, _parameters, how=autocast_kernel)(_kernel)

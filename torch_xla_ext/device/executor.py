@@ -3,6 +3,7 @@
 import functools
 
 import _XLAC
+from torch_xla.experimental.eager import eager_mode_context
 
 from torch_xla_ext._compat import _executor, xla
 from torch_xla_ext._compat.dynamo import opaque
@@ -41,12 +42,8 @@ def _install(_target: str) -> None:
 @functools.cache
 def prove_keys_differ() -> None:
     """Needs the runtime, but compiles nothing."""
-    eager = xla.is_eager()
-    xla.set_eager(False)
-    try:
+    with eager_mode_context(False):
         a, b = (xla.placeholder("f32", (2,)) for _ in range(2))
         keys = {xla.graph_hash([(a - b) / divisor]) for divisor in (a, b)}
-    finally:
-        xla.set_eager(eager)
     if len(keys) == 1:
         raise RuntimeError(_MISFIT.format("(a - b) / a and (a - b) / b have one graph key"))

@@ -17,9 +17,13 @@ from torch_xla_ext._compat import autograd
 from torch_xla_ext._compat.autograd import DispatchKey
 from torch_xla_ext.device import generators, when
 from torch_xla_ext.device.operators.dtypes import HALVES
-from torch_xla_ext.device.operators.kernels import correct_each, functionalized
+from torch_xla_ext.device.operators.kernels import (
+    correct_each,
+    correct_with_gradient,
+    functionalized,
+)
 from torch_xla_ext.device.random import follower
-from torch_xla_ext.patching.kernels import for_key, xla_kernel
+from torch_xla_ext.patching.kernels import xla_kernel
 from torch_xla_ext.patching.registry import patch
 from torch_xla_ext.schedule.rank import current_rank
 
@@ -237,25 +241,11 @@ for _name in [
     patch(f"torch:ops.aten.{_name}", when.IMPORT_TORCH_XLA, _SEEDED, how=xla_kernel)(_like)
 
 
-_in_place = torch.library.Library("aten", "IMPL")  # A kernel lasts as long as its library.
-
-
-@for_key("AutogradXLA")
-def _above_functionalization(target: str, replacement: _Kernel) -> None:
-    name = target.split(".")[-2]
-    functional = getattr(torch.ops.aten, name.removesuffix("_")).default
-    _in_place.impl(name, functools.partial(replacement, functional), "AutogradXLA")
-
-
 def _fill(functional: _Kernel, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Functionalization would first try the call on the meta device, which takes no generator."""
     return x.copy_(functional(x, *args, **kwargs))
 
 
-for _name in ("exponential_", "cauchy_", "log_normal_", "geometric_"):
-    patch(
-        f"torch:ops.aten.{_name}.default",
-        when.IMPORT_TORCH_XLA,
-        "Takes a `generator`",
-        how=_above_functionalization,
-    )(_fill)
+for _name in ("exponential", "cauchy", "log_normal", "geometric"):
+    _kernel = functools.partial(_fill, getattr(torch.ops.aten, _name).default)
+    correct_with_gradient(f"{_name}_", "Takes a `generator`", "self")(_kernel)

@@ -88,3 +88,4 @@ def _plain_kernel(key: str, target: str, replacement: Callable[..., Any]) -> Non
 # Make XLA tensors reach `replacement(...)`, which must record its own gradient.
 autograd_kernel = for_key("AutogradXLA")(functools.partial(_plain_kernel, "AutogradXLA"))
 cpu_kernel = for_key("CPU")(functools.partial(_plain_kernel, "CPU"))
+autocast_kernel = for_key("AutocastXLA")(functools.partial(_plain_kernel, "AutocastXLA"))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch_xla.experimental.eager import eager_mode_context
 
 from torch_xla_ext import hlo
 from torch_xla_ext._compat import autograd, xla
@@ -28,19 +29,16 @@ def trace(program: hlo.Program, inputs: Sequence[Any], name: str = "") -> list[t
 @functools.lru_cache(_CACHED_PROGRAMS)
 def _compiled(program: hlo.Program) -> tuple[bytes, list[int]]:
     """The key of the program in torch_xla's cache, and the order in which it takes its inputs."""
-    eager = xla.is_eager()
-    xla.set_eager(False)
-    outputs: list[torch.Tensor] = []
-    try:
+    with eager_mode_context(False):
         inputs = [xla.placeholder(*array) for array in program.parameters()]
-        outputs += trace(program, inputs)
-        position = {xla.tensor_id(tensor): i for i, tensor in enumerate(inputs)}
-        order = [position[found] for found in xla.graph_parameters(outputs)[0]]
-        key = xla.graph_hash(outputs)
-        xla.compile_graph(outputs, [])
-    finally:
-        outputs.clear()  # A traceback must not keep them alive for the next flush to execute.
-        xla.set_eager(eager)
+        outputs = trace(program, inputs)
+        try:
+            position = {xla.tensor_id(tensor): i for i, tensor in enumerate(inputs)}
+            order = [position[found] for found in xla.graph_parameters(outputs)[0]]
+            key = xla.graph_hash(outputs)
+            xla.compile_graph(outputs, [])
+        finally:
+            outputs.clear()  # A traceback must not keep them alive for the next flush to execute.
     return key, order
 
 
@@ -62,10 +60,6 @@ def run(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tens
 
 def run_once(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     """The first output, without torch_xla's cache: `xr.initialize_cache` must be its first user."""
-    eager = xla.is_eager()
-    xla.set_eager(False)
-    try:
+    with eager_mode_context(False):
         code = xla.export_graph(trace(program, inputs)[:1], xla.default_device(), [], True)
-    finally:
-        xla.set_eager(eager)
     return xla.run_exported(code, inputs)[0]

@@ -247,7 +247,7 @@ class Scheduler:
         if self._failures.is_stuck():  # The work stays pending, and a read of it raises.
             return None
         with self.launching:
-            token = self.pending_token()
+            token = self._token if self.has_collectives() else None
             try:
                 sync(*args, **kwargs)
             except (RuntimeError, ValueError) as error:
@@ -259,9 +259,6 @@ class Scheduler:
             finally:  # Only now: the live token keeps a collective whose result this rank drops.
                 self.forget_collectives()
         return token
-
-    def pending_token(self) -> torch.Tensor | None:
-        return self._token if self.has_collectives() else None
 
     def note_launch(self, token: torch.Tensor | None) -> None:
         """All pending work has been launched. `token` was pending before."""
