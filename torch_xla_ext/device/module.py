@@ -3,6 +3,8 @@
 A process has one device. Its tensors say `xla:0`, and the process's local rank names it too.
 """
 
+# ruff: noqa: F401  What it imports from the other modules of device/ belongs to `torch.xla` too.
+
 import contextlib
 import importlib.util
 import os
@@ -50,53 +52,6 @@ from torch_xla_ext.device.streams import (
     stream,
     synchronize,
 )
-
-__all__ = [
-    "Event",
-    "OutOfMemoryError",
-    "Stream",
-    "amp",
-    "current_device",
-    "current_stream",
-    "default_stream",
-    "device",
-    "device_count",
-    "empty_cache",
-    "get_device_name",
-    "get_device_properties",
-    "get_rng_state",
-    "get_rng_state_all",
-    "init",
-    "initial_seed",
-    "ipc_collect",
-    "is_available",
-    "is_bf16_supported",
-    "is_current_stream_capturing",
-    "is_initialized",
-    "manual_seed",
-    "manual_seed_all",
-    "max_memory_allocated",
-    "max_memory_reserved",
-    "mem_get_info",
-    "memory",
-    "memory_allocated",
-    "memory_reserved",
-    "memory_stats",
-    "memory_summary",
-    "nvtx",
-    "random",
-    "reset_accumulated_memory_stats",
-    "reset_max_memory_allocated",
-    "reset_peak_memory_stats",
-    "seed",
-    "seed_all",
-    "set_device",
-    "set_rng_state",
-    "set_rng_state_all",
-    "set_stream",
-    "stream",
-    "synchronize",
-]
 
 # `torch.utils.checkpoint` saves the random state only if this is true. It asks about XLA tensors.
 _initialized = True
