@@ -1,5 +1,7 @@
 """`torch.accelerator` in an xlax job, and the parts of torch that ask it."""
 
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -77,3 +79,15 @@ def test_loaders_dynamo_and_gloo_work_beside_it(rank, world):
     dist.barrier(gloo, device_ids=[rank])
     dist.all_reduce(x := torch.ones(1), group=gloo)
     same(x, [2])
+
+
+@on_shared_ranks(2)
+def test_a_bare_local_rank_names_the_device(rank, world):
+    assert torch.device(rank) == torch.device("xla", rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(rank), [rank])
+    model(torch.tensor([rank + 1.0]).to(rank) + torch.ones(1, device=rank)).backward()
+    same(model.module.weight.grad, [[2.5]])
+    torch.save(model.module.weight.grad, saved := io.BytesIO())
+    loaded = torch.load(io.BytesIO(saved.getvalue()), map_location={"xla:0": f"xla:{rank}"})
+    assert loaded.device == model.module.weight.device
+    same(loaded, [[2.5]])

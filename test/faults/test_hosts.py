@@ -245,7 +245,7 @@ def test_spawned_workers_on_two_hosts(hosts):
         del os.environ["GLOO_SOCKET_IFNAME"]
         dist.init_process_group("xlax", f"tcp://{ADDRESSES[0]}:29500", rank=rank, world_size=world)
         assert (torch.xla.device_count(), torch_xla.runtime.world_size()) == (2, 4)
-        dist.all_reduce(x := torch.tensor([10.0**rank]).to(f"xla:{rank % 2}"))
+        dist.all_reduce(x := torch.tensor([10.0**rank]).to(rank % 2))
         same(x, [1111])
 
     run_ranks(work, 4, backend=None)

@@ -56,8 +56,11 @@ for _name in ("_get_accelerator", "_accelerator_getAccelerator"):
     _patch(f"torch:_C.{_name}", "The accelerator is the XLA device", how=rebind)(_instead(_xla))
 
 
-@_patch("torch:device", "Forgets the device module of the earlier accelerator", how=run_once)
+@_patch("torch:device", "A bare index, as in `.to(1)`, names an XLA device", how=run_once)
 def _catch_up(_target: str = "") -> None:
+    from torch_xla_ext._compat import _executor
+
+    _executor.take_bare_indices(_is_xla())
     torch.get_device_module.cache_clear()
 
 
