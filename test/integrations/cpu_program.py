@@ -348,6 +348,16 @@ def pretrained_model(rank):
     return model.eval().training, resets, sorted(path.name for path in folder.glob("*"))
 
 
+@LAST_PROBES.append
+def generated_tokens(rank):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1))
+    outputs = model.generate(torch.tensor([[1, 2]]), max_new_tokens=3, return_dict_in_generate=True)
+    return outputs.sequences.tolist(), [type(value) for value in outputs.values()]
+
+
 @PROBES.append
 def moved_modules(rank):
     torch.manual_seed(0)

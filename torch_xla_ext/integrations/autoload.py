@@ -51,7 +51,7 @@ def _on_torch_xla(_module: object) -> None:
         from torch_xla_ext.integrations import safetensors  # noqa: F401
         from torch_xla_ext.integrations.c10d import functional, functional_results  # noqa: F401
         from torch_xla_ext.integrations.fsdp import version_1  # noqa: F401
-        from torch_xla_ext.integrations.transformers import models  # noqa: F401
+        from torch_xla_ext.integrations.transformers import generation, models  # noqa: F401
 
         when.IMPORT_TORCH_XLA.install()
         if startup.is_under_xlax_run():
