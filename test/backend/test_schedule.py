@@ -516,6 +516,8 @@ def test_a_functional_all_to_all_takes_uneven_splits(rank, world):
 
 @on_shared_ranks(4)
 def test_a_functional_all_reduce_takes_complex_numbers(rank, world):
+    with pytest.raises(ValueError, match="expected SUM or AVG"):
+        funcol.all_reduce(torch.tensor([1j]).to("xla"), "max", dist.group.WORLD)
     pair = strided_pair(rank)
     same(funcol.all_reduce(torch.tensor([1 + 2j]).to("xla"), "sum", pair).wait(), [2 + 4j])
 

@@ -17,7 +17,7 @@ import torch_xla.core.xla_model as xm
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_xla_ext import CollectiveError, Options, fused
-from torch_xla_ext.backend import engine, lone_launch
+from torch_xla_ext.backend import decision, lone_launch
 from torch_xla_ext.guard import guard
 from torch_xla_ext.hlo.lowering import Collectives
 from torch_xla_ext.schedule.scheduler import Scheduler
@@ -142,7 +142,7 @@ CASES = [
     (overlapping_groups, 4, (Scheduler, "pending_hash", lambda self: 0), SAME_ORDER),
     (rooted_calls, 2, (Transfer, "is_symmetric", True), SAME_PROGRAM),
     (parts_of_other_shapes, 2, (Transfer, "form", 1), SAME_PROGRAM),
-    (log_beside_a_functional_gather, 2, (engine, "only_all_reduces", bool), SAME_PROGRAM),
+    (log_beside_a_functional_gather, 2, (decision, "only_all_reduces", bool), SAME_PROGRAM),
     (metric_before_a_region, 2, (Scheduler, "region", region_without_flush), SAME_PROGRAM),
     (launch_while_waiting, 2, (guard, "LATE", 0), SAME_PROGRAM),
     (xm_in_a_ddp_step, 2, (Scheduler, "flush_xm_collectives", lambda self: None), PINS),

@@ -13,7 +13,7 @@ import torch_xla.debug.metrics as met
 from torch import nn
 from torch.utils.data import DataLoader
 
-from harness import on_ranks, on_shared_ranks
+from harness import on_ranks, on_shared_ranks, same
 
 alone, pair = on_shared_ranks(1), on_shared_ranks(2)
 
@@ -347,3 +347,13 @@ def test_the_rest_of_torch_cuda(rank, world):
     torch_xla.sync()
     assert torch_xla._XLAC._xla_get_mat_mul_precision() == "high"
     torch.backends.xla.matmul.allow_tf32 = False
+
+
+@on_ranks(1)
+def test_a_saved_generator_goes_on_drawing(rank, world):
+    generator = torch.Generator("xla").manual_seed(3)
+    torch.save(generator, saved := io.BytesIO())
+    assert b"torch_xla_ext" not in saved.getvalue()
+    with torch.serialization.safe_globals([torch.Generator]):
+        loaded = torch.load(io.BytesIO(saved.getvalue()))
+    same(*(torch.rand(3, device="xla", generator=each) for each in (loaded, generator)))

@@ -53,6 +53,16 @@ CASES = {
         for name in ("eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum")
     },
     **{
+        f"{name} of {kind}": (lambda x, y, name=name: getattr(torch, name)(x, y).float(), x, y)
+        for name in ("add", "sub", "rsub", "fmod")
+        for kind, x, y in [
+            ("bytes of two signs", tensor([-100, -7], dtype=int8), BYTES),
+            ("bytes and a wider scalar tensor", BYTES, tensor(100)),
+        ]
+    },
+    "add to a number": (lambda x: torch.add(100, x, alpha=2).float(), BYTES),
+    "subtract a scaled number": (lambda x: x.sub(0.3, alpha=2), SIGNED),
+    **{
         f"{name} of two widths": (getattr(torch, name), SIGNED.int(), LARGE)
         for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "remainder")
     },

@@ -370,6 +370,21 @@ def moved_modules(rank):
 
 
 @PROBES.append
+def generators(rank):
+    generator = torch.Generator().manual_seed(3)
+    torch.save(generator, saved := io.BytesIO())
+
+    def load():
+        with torch.serialization.safe_globals([torch.Generator]):
+            return torch.load(io.BytesIO(saved.getvalue())).initial_seed()
+
+    torch._dynamo.reset()
+    draw = torch.compile(lambda x, g: x + torch.rand(2, generator=g), backend="eager")
+    kinds = isinstance(generator, torch.Generator), issubclass(type(generator), torch.Generator)
+    return kinds, outcome(load), draw(torch.ones(2), generator).tolist()
+
+
+@PROBES.append
 def saved_files(rank):
     path, loaded = FOLDER / f"tensor{rank}.pt", []
     for is_zip in (True, False):

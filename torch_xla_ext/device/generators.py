@@ -6,7 +6,7 @@ each operator a seed, from which the operator draws on the device.
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class XlaGenerator(_Native):
         _on_device[tensors.generator_address(self)] = self
 
     def __reduce__(self) -> Any:
-        return XlaGenerator, (), super().__reduce__()[2]
+        return Generator, ("xla",), super().__reduce__()[2]
 
     def clone_state(self) -> _Native:
         return XlaGenerator().set_state(self.get_state())
@@ -52,12 +52,26 @@ class _StandIn(type):
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, _Native) if cls is Generator else super().__instancecheck__(value)
 
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, _Native) if cls is Generator else super().__subclasscheck__(kind)
+
 
 class Generator(_Native, metaclass=_StandIn):
-    __doc__ = _Native.__doc__
+    __doc__, __module__ = _Native.__doc__, "torch"  # Pickles then hold only a public name.
 
 
 patch("torch:Generator", when.IMPORT_TORCH_XLA, "Takes the XLA device", how=assign)(Generator)
+
+
+@patch(
+    "torch._weights_only_unpickler:_get_user_allowed_globals",
+    when.IMPORT_TORCH_XLA,
+    "Keeps `safe_globals([torch.Generator])` valid for the generators of all devices",
+)
+def _allowed_globals(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    if Generator in (allowed := original()).values():
+        allowed |= {f"{kind.__module__}.{kind.__name__}": kind for kind in (_Native, XlaGenerator)}
+    return allowed
 
 
 def is_on_device(generator: torch.Generator) -> bool:

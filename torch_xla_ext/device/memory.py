@@ -11,7 +11,7 @@ from torch_xla_ext.device.startup import init
 class _Peak:
     """The runtime's peak cannot be reset. Until it rises again, the largest reading stands in."""
 
-    def __init__(self) -> None:
+    def __init__(self, _rank: object) -> None:
         self._at_reset = self._largest = 0
 
     def reset(self, used: int, peak: int) -> None:
@@ -22,7 +22,10 @@ class _Peak:
         return self._largest
 
 
-_peak = _Peak()
+def _peak() -> _Peak:
+    from torch_xla_ext.schedule.rank import current_rank
+
+    return current_rank().part(_Peak)
 
 
 def _read(device: Device) -> tuple[int, int, int]:
@@ -72,7 +75,8 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    _peak.reset(*_read(device)[:2])
+    used, peak, _ = _read(device)
+    _peak().reset(used, peak)
 
 
 reset_max_memory_allocated = reset_peak_memory_stats
@@ -86,7 +90,7 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 def memory_stats(device: Device = None) -> dict[str, int]:
     used, peak, _ = _read(device)
-    amounts = {"current": used, "peak": _peak.since_reset(used, peak)}
+    amounts = {"current": used, "peak": _peak().since_reset(used, peak)}
     return {
         f"{kind}_bytes.all.{moment}": amount
         for kind in ("active", "allocated", "reserved")

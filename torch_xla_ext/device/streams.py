@@ -4,6 +4,7 @@ All streams are that one queue. So whatever a stream is told to wait for is alre
 """
 
 import contextlib
+import contextvars
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -102,7 +103,8 @@ class Stream:
         return self.record_event().query()
 
 
-_default = _current = Stream()
+_default = Stream()
+_current = contextvars.ContextVar("stream", default=_default)  # Each thread has one, as on CUDA.
 
 
 def default_stream(device: Device = None) -> Stream:
@@ -110,12 +112,11 @@ def default_stream(device: Device = None) -> Stream:
 
 
 def current_stream(device: Device = None) -> Stream:
-    return _current
+    return _current.get()
 
 
 def set_stream(stream: Stream) -> None:
-    global _current
-    _current = stream
+    _current.set(stream)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """Operators that work element by element."""
 
+import functools
 from typing import Any
 
 import torch
 import torch_xla.core.xla_op_registry as xor
 from torch import Tensor
 
+from torch_xla_ext.device import when
 from torch_xla_ext.device.operators.dtypes import (
     as_tensor,
     as_tensors,
@@ -17,6 +19,8 @@ from torch_xla_ext.device.operators.dtypes import (
     wide,
 )
 from torch_xla_ext.device.operators.kernels import correct, correct_each, lowered
+from torch_xla_ext.patching.kernels import around_xla_kernel
+from torch_xla_ext.patching.registry import patch
 
 aten = torch.ops.aten
 _PROMOTES = "Gives operands of different dtypes, and Python numbers, the dtype that the CPU does"
@@ -29,6 +33,22 @@ def _compare(operator: Any, x: Any, y: Any) -> Tensor:
 
 for _name in _COMPARISONS:
     correct_each(f"{_name}.Tensor {_name}.Scalar", _PROMOTES)(_compare)
+
+
+def _promoting(with_number: Any, previous: Any, x: Any, y: Any, **options: Any) -> Tensor:
+    """These operators are the most frequent, so the usual operands go straight to torch_xla."""
+    if isinstance(x, Tensor) and x.is_xla:
+        if not isinstance(y, Tensor):
+            return with_number(x, y, *options.values())
+        if x.dtype == y.dtype or x.is_floating_point() or y.is_floating_point():
+            return previous(x, y, **options)
+    return previous(*as_tensors(common(x, y), x, y), **options)
+
+
+for _name in ("add", "sub", "rsub", "fmod"):
+    patch(
+        f"torch:ops.aten.{_name}.Tensor", when.IMPORT_TORCH_XLA, _PROMOTES, how=around_xla_kernel
+    )(functools.partial(_promoting, getattr(aten, _name).Scalar))
 
 
 @correct_each("maximum minimum bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor", _PROMOTES)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from torch_xla_ext._compat import c10d
 from torch_xla_ext.backend import ops
+from torch_xla_ext.backend.arguments import ArgumentError
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.device import when
@@ -68,6 +69,9 @@ def _kernel(call: str, lower: Any, previous: Callable[..., Any], *args: Any) -> 
     def run(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_complex():
             return lower(group.engine, tensor, *settings)
+        if lower in (_all_reduce, _reduce_scatter) and settings[0].lower() not in ("sum", "avg"):
+            reason = f"expected SUM or AVG for {tensor.dtype}, got {settings[0].upper()}"
+            group.engine.refuse(call, ArgumentError(reason))
         # A kernel runs below functionalization, where writes do not pass through views.
         pairs = torch.view_as_real_copy(tensor if tensor.dim() else tensor.reshape(1))
         output = torch.view_as_complex_copy(lower(group.engine, pairs, *settings))

@@ -79,7 +79,7 @@ class ViewWatch:
     If that pass raises, the hooks stay until the module's next one. They change no value.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, _rank: Rank) -> None:
         self._owner: Any = None
 
     def start(self, owner: object) -> None:
@@ -106,6 +106,3 @@ class ViewWatch:
         finally:
             if is_watching:
                 autograd.push_saving_hooks(_pack, _unpack)
-
-
-view_watch = ViewWatch()

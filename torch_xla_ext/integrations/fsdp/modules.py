@@ -21,7 +21,7 @@ from torch_xla_ext.device import moving, when
 from torch_xla_ext.device.discovery import is_xlax_job
 from torch_xla_ext.integrations.dtensor import alike
 from torch_xla_ext.integrations.fsdp import collectives
-from torch_xla_ext.integrations.fsdp.gathered import Gathered, view_watch
+from torch_xla_ext.integrations.fsdp.gathered import Gathered, ViewWatch
 from torch_xla_ext.patching.registry import patch
 from torch_xla_ext.schedule.rank import current_rank
 
@@ -134,14 +134,14 @@ def _pre_forward(original: _Original, unit: Any, module: Any, args: Any, kwargs:
         _gather(unit, [autograd.local(x) for x in inputs if xla.holds(x) and x.requires_grad])
     result = original(unit, module, args, kwargs)
     if unit._reshard_after_forward and torch.is_grad_enabled():
-        view_watch.start(unit)
+        current_rank().part(ViewWatch).start(unit)
     return result
 
 
 @_patch(f"{_UNIT}.post_forward", _GATHERS, "self module input output", "reshard")
 @_on_xla
 def _post_forward(original: _Original, unit: Any, *args: Any) -> Any:
-    view_watch.stop(unit)
+    current_rank().part(ViewWatch).stop(unit)
     return original(unit, *args)
 
 
@@ -152,7 +152,7 @@ def _post_forward(original: _Original, unit: Any, *args: Any) -> Any:
     "error_message",
 )
 def _without_hooks(original: _Original, error_message: str) -> Iterator[None]:
-    with view_watch.paused():
+    with current_rank().part(ViewWatch).paused():
         yield from original(error_message)
 
 
