@@ -15,6 +15,13 @@ from harness import compiles, on_ranks
 pytestmark = pytest.mark.quick
 
 
+@pytest.fixture(autouse=True)
+def settable_flags():
+    """Importing PyTorch's test library, as another module may have done, freezes them."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        yield
+
+
 def products():
     x = torch.ones(2, 2, 2).to("xla").requires_grad_()
     results = [

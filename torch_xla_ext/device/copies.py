@@ -14,6 +14,7 @@ from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patching.installers import rebind
 from torch_xla_ext.patching.kernels import first_kernel, xla_kernel
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.failures import Failures
 from torch_xla_ext.schedule.rank import current_rank
 
 _Original = Callable[..., Any]
@@ -74,9 +75,9 @@ def _is_conversion(tensor: Any, options: dict[str, Any]) -> bool:
 def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
     if (
         "dtype" in options
-        and (failures := current_rank().failures).may_be_stuck
+        and Failures.ever_stuck
         and _is_conversion(tensor, options)
-        and failures.must_convert_on_host(tensor)
+        and current_rank().failures.must_convert_on_host(tensor)
     ):
         return xla.upload(_download(tensor).to(options["dtype"]))  # So that it can be saved.
     if "device" not in options and isinstance(tensor, torch.Tensor):

@@ -50,6 +50,8 @@ def _is_computed(tensor: torch.Tensor) -> bool:
 class Failures:
     """Any thread may use it. Only the user's threads count as having reported a failure."""
 
+    ever_stuck = False  # Of any rank's device. A frequent call asks this before it finds its rank.
+
     def __init__(self, on_refusal: Callable[[int, Exception], None]) -> None:
         """`on_refusal` gets a refused launch's number and error, before later ones run again."""
         self._on_refusal = on_refusal
@@ -115,6 +117,7 @@ class Failures:
             "Tensors that were computed before it can still be read and saved.",
             error.culprits,
         )
+        Failures.ever_stuck = True
         self._freed.clear()
         self._grace_ends, self.may_be_stuck = time.monotonic() + _GRACE_SECONDS, True
         _executor.drop_launches(str(self._loss))
