@@ -94,6 +94,25 @@ def test_accelerate_is_not_patched_where_it_does_not_run_on_xla():
     assert out == "cpu {'On `import torch`'}\n"
 
 
+HALF_LOADED = """
+from torch_xla_ext.patching.registry import Moment, patch
+
+moment = Moment("While this module loads")
+for name in ("first", "second"):
+    patch(f"library:{name}", moment, "Adds one", on_import=True)(lambda original: original() + 1)
+moment.install()
+
+def first(): return 10
+def second(): return 20
+"""
+
+
+def test_a_module_that_imports_us_is_patched_once_it_has_loaded(tmp_path):
+    (tmp_path / "library.py").write_text(HALF_LOADED)
+    program = "import library; print(library.first(), library.second())"
+    assert python("-c", program, cwd=tmp_path).stdout == "11 21\n"
+
+
 def test_the_manual_lists_the_patches_as_they_are():
     listed = python(ROOT / "docs" / "list_patches.py").stdout
     assert listed == (ROOT / "docs" / "patches.md").read_text(), "run `make docs`"

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -47,7 +48,25 @@ class Moment:
             each.installed = True
             if each.on_import:
                 module = each.target.partition(":")[0]
-                wrapt.register_post_import_hook(functools.partial(_install, [each]), module)
+                _after_import(module, functools.partial(_install, [each]))
+
+
+def _after_import(module: str, action: Callable[[object], None]) -> None:
+    """wrapt alone would act at once on a half-loaded module, such as one that is importing us.
+
+    Python has no hook for the end of an import that has begun, but it notes that end in the spec.
+    """
+    spec: Any = getattr(sys.modules.get(module), "__spec__", None)
+    if not getattr(spec, "_initializing", False):
+        return wrapt.register_post_import_hook(action, module)
+    kind: Any = type(spec)
+
+    def note(_spec: Any, name: str, value: Any) -> None:
+        kind.__setattr__(spec, name, value)
+        if name == "_initializing":
+            _after_import(module, action)
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": note})
 
 
 def _always(*args: Any, **kwargs: Any) -> bool:
