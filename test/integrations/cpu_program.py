@@ -339,13 +339,13 @@ def safetensors_files(rank):
 
 @LAST_PROBES.append
 def pretrained_model(rank):
-    from transformers import PretrainedConfig, PreTrainedModel
+    from transformers import KernelConfig, PretrainedConfig, PreTrainedModel
 
-    model, resets = PreTrainedModel(PretrainedConfig()), []
-    model.weight, model._use_kernels = torch.nn.Parameter(torch.ones(1)), True
-    model.reset_kernels = model.set_use_kernels = lambda *args, **kwargs: resets.append(args)
+    model = PreTrainedModel(PretrainedConfig())
+    model.weight = torch.nn.Parameter(torch.ones(1))
+    model.set_use_kernels(True, KernelConfig(kernel_mapping={}, inherit_mapping=False))
     model.save_pretrained(folder := FOLDER / f"pretrained{rank}")
-    return model.eval().training, resets, sorted(path.name for path in folder.glob("*"))
+    return model.eval().use_kernels, sorted(path.name for path in folder.glob("*"))
 
 
 @LAST_PROBES.append

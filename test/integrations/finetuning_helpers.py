@@ -2,6 +2,7 @@
 
 import os
 
+import tokenizers
 import torch
 import torch_xla.debug.metrics as met
 import transformers
@@ -15,6 +16,20 @@ assert transformers.__version__ == os.environ.get("EXPECTED_TRANSFORMERS", "5.27
 TOKENS = torch.randint(3, 16, (8, 6), generator=torch.Generator().manual_seed(2))
 # Nothing predicts the first token, yet transformers 4 counts its label when it averages the loss.
 ROWS = [{"input_ids": row, "labels": row.masked_fill(torch.arange(6) == 0, -100)} for row in TOKENS]
+WORDS = ["<pad>", "<s>", "</s>", *"abcdefghijklm"]
+
+
+def tokenizer():
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def texts(tokens):
+    return ["".join(f" {WORDS[number]}" for number in row) for row in tokens.tolist()]
 
 
 def llama(seed=0, **options):

@@ -67,6 +67,7 @@ def test_the_oldest_release_with_training_and_notebooks():
         "test/integrations/test_accelerate_tpu.py",
         "test/integrations/test_accelerate_fsdp.py",
         "test/integrations/test_trainer.py",
+        "test/integrations/test_evaluation.py",
         f"{__file__}::test_notebook_launcher",
     )
 
@@ -79,7 +80,16 @@ def test_transformers_4():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["finetuning", "trainer", "accelerate_checkpoints", "accelerate_tpu", "accelerate_fsdp"]
+    "name",
+    [
+        "finetuning",
+        "trainer",
+        "placement",
+        "evaluation",
+        "accelerate_checkpoints",
+        "accelerate_tpu",
+        "accelerate_fsdp",
+    ],
 )
 def test_transformers_4_with_the_other_tests(name):
     with_oldest(f"test/integrations/test_{name}.py", folder=TRANSFORMERS_4)

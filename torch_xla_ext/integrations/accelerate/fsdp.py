@@ -43,10 +43,16 @@ def start_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> No
         self.distributed_type = DistributedType.FSDP
 
 
+_SHARDS = (
+    "Gives an optimizer its shards. accelerate matches them by address, which XLA tensors lack"
+)
+
+
+@patch(f"{_ACCELERATOR}._prepare_tp", when.ACCELERATE, _SHARDS, "self args")
 @patch(
     f"{_ACCELERATOR}._prepare_fsdp2",
     when.ACCELERATE,
-    "Gives an optimizer its shards. accelerate matches them by address, which XLA tensors lack",
+    _SHARDS,
     "self args",
     "fsdp2_prepare_model fsdp2_switch_optimizer_parameters",
     feature=f"{_ACCELERATOR}.prepare",
@@ -60,6 +66,8 @@ def _prepare(original: _Original, self: Any, *given: Any) -> Any:
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
     }
+    if not places:
+        return original(self, *given)
     optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
     held = [[list(part["params"]) for part in each.param_groups] for each in optimizers]
     if foreign := sum(p not in places for parts in held for part in parts for p in part):

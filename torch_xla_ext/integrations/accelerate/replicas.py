@@ -13,8 +13,15 @@ from torch_xla_ext.integrations.accelerate.state import group
 from torch_xla_ext.schedule.rank import Rank, current_rank
 
 
+def is_tensor_parallel(model: Module) -> bool:
+    """By transformers' `tp_plan`, some of whose shards are plain tensors."""
+    return (getattr(model, "tp_size", None) or 1) > 1
+
+
 def _ignored_by_ddp(model: Module) -> list[torch.Tensor]:
     """The parameters and buffers that the model asks DistributedDataParallel to leave alone."""
+    if is_tensor_parallel(model):
+        return [*model.parameters(), *model.buffers()]
     if not (names := set(getattr(model, autograd.DDP_IGNORED_ATTRIBUTE, ()))):
         return []
     named = (*model.named_parameters(), *model.named_buffers())

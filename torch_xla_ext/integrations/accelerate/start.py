@@ -9,7 +9,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from accelerate import DistributedType
+
 from torch_xla_ext.integrations.accelerate import checkpoints, fsdp, when
+from torch_xla_ext.patching.installers import replaced
 from torch_xla_ext.patching.registry import patch
 
 _Original = Callable[..., Any]
@@ -62,3 +65,16 @@ def _for_launched_ranks(original: _Original, **variables: Any) -> Iterator[None]
         variables = {name: value for name, value in variables.items() if name not in _VARIABLES}
         variables["ACCELERATE_MIXED_PRECISION"] = "bf16"
     yield from original(**variables)
+
+
+@patch(
+    "accelerate.parallelism_config:ParallelismConfig._validate_accelerator",
+    when.ACCELERATE,
+    "Takes a `ParallelismConfig` without FSDP, as on several GPUs",
+    "self accelerator",
+    "multi_device",
+)
+def _validate(original: _Original, self: Any, accelerator: Any) -> None:
+    kind = accelerator.distributed_type if fsdp.is_on() else DistributedType.MULTI_GPU
+    with replaced(accelerator.state, "distributed_type", kind):
+        original(self, accelerator)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
@@ -43,6 +44,11 @@ def group() -> Any:
 
 def alone() -> bool:
     return bool(PartialState().num_processes == 1)
+
+
+def xla_is_accelerator() -> bool:
+    """It is not beside a GPU, or while the default group is Gloo's."""
+    return torch.accelerator.current_accelerator() == torch.device("xla")
 
 
 def _refuse_lone_launch() -> None:

@@ -15,7 +15,7 @@ from accelerate.state import GradientState
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.integrations.accelerate import when, xla_fsdp
-from torch_xla_ext.integrations.accelerate.replicas import replicas
+from torch_xla_ext.integrations.accelerate.replicas import is_tensor_parallel, replicas
 from torch_xla_ext.integrations.accelerate.state import alone
 from torch_xla_ext.patching.installers import hook, replaced
 from torch_xla_ext.patching.registry import patch
@@ -228,6 +228,11 @@ def _prepare_model(
 ) -> Any:
     prepared = original(self, model, device_placement, evaluation_mode)
     if not alone() and not evaluation_mode and any(p.requires_grad for p in model.parameters()):
+        if is_tensor_parallel(model) and not getattr(self.parallelism_config, "tp_enabled", False):
+            raise ValueError(
+                "The ranks of a tensor parallel model need the same batches, but this Accelerator "
+                f"gives each its own. Pass it ParallelismConfig(tp_size={model.tp_size})."
+            )
         replicas().add(model, self.ddp_handler is None or self.ddp_handler.broadcast_buffers)
         when.FIRST_MODEL.install()
     return prepared

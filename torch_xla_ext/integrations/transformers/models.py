@@ -3,37 +3,43 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from torch_xla_ext.device import when
 from torch_xla_ext.device.reads import READS_FIRST, require_readable
 from torch_xla_ext.patching.registry import patch
 
-_TRAIN = "transformers.modeling_utils:PreTrainedModel.train"
+_KERNELIZE = "transformers.integrations.hub_kernels:kernelize"
 
 
-def _has_kernels_on_xla(model: Any, *args: Any, **kwargs: Any) -> bool:
-    return bool(getattr(model, "use_kernels", False)) and model.device.type == "xla"
+def _is_on_xla(model: Any, device_map: Any = None) -> bool:
+    return any(
+        str(place).startswith("xla") for place in [model.device, *(device_map or {}).values()]
+    )
 
 
 @patch(
-    _TRAIN,
+    _KERNELIZE,
     when.IMPORT_TORCH_XLA,
     "Gives a model on XLA torch's own operators. Looking for the hub's kernels would raise",
-    "self mode",
-    "use_kernels",
+    "model mode kernel_config device_map",
+    "_kernels_device _use_kernels",
     on_import=True,
-    feature=_TRAIN,
-    concerns=_has_kernels_on_xla,
+    feature=_KERNELIZE,
+    concerns=lambda model, *args, **kwargs: _is_on_xla(model),
 )
-def _train(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    # In transformers 4 a model has kernels only if the script asked for them.
-    if _has_kernels_on_xla(self) and hasattr(self, "reset_kernels"):
-        # The reset looks for kernels too, on the device that this attribute names.
-        self._kernels_device = torch.device("cpu")
-        self.reset_kernels()
-        del self._kernels_device
-    return original(self, *args, **kwargs)
+def _kernelize(
+    original: Callable[..., None],
+    model: Any,
+    mode: Any = None,
+    kernel_config: Any = None,
+    device_map: Any = None,
+) -> None:
+    if not _is_on_xla(model, device_map):
+        return original(model, mode, kernel_config, device_map)
+    from transformers import KernelConfig
+
+    # This also takes away those that the model got while it was on the CPU.
+    original(model, mode, KernelConfig(kernel_mapping={}, inherit_mapping=False), {"": "cpu"})
+    model._kernels_device, model._use_kernels = None, False
 
 
 _PRETRAINED = "transformers.modeling_utils:PreTrainedModel.save_pretrained"
