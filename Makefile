@@ -88,13 +88,21 @@ $(VENV)/.libtpu: | $(VENV)/.package
 	$(BIN)/python -m pip install -q libtpu==0.0.21
 	touch $@
 
-# Kept off the import path: the oldest supported releases, and an optional partner of accelerate.
+# Kept off the import path: the oldest supported releases, and libraries that only some tests use.
 $(VENV)/.for-tests: | $(VENV)/.package
 	rm -rf $(VENV)/for-tests
 	$(INSTALL) --no-deps --target $(VENV)/for-tests/accelerate accelerate==1.10.1
 	$(INSTALL) --no-deps --target $(VENV)/for-tests/torchdata torchdata==0.11.0
 	$(INSTALL) --no-deps --target $(VENV)/for-tests/transformers \
 		transformers==4.57.6 huggingface-hub==0.36.0 tokenizers==0.22.1 datasets==4.1.1
+	$(INSTALL) --no-deps --target $(VENV)/for-tests/lm_eval \
+		lm_eval==0.4.13 more-itertools==11.2.1 sacrebleu==2.6.0 colorama==0.4.6 lxml==6.2.1 \
+		portalocker==4.5.0 tabulate==0.10.0 pytablewriter==1.2.1 chardet==6.0.0.post1 \
+		dataproperty==1.1.1 mbstrdecoder==1.1.5 pathvalidate==3.3.1 tabledata==1.3.5 \
+		tcolorpy==0.1.7 typepy==1.3.5 pytz==2026.6
+	$(INSTALL) --no-deps --target $(VENV)/for-tests/sentence_transformers \
+		sentence-transformers==6.3.0 scikit-learn==1.9.1 joblib==1.6.0 narwhals==2.31.0 \
+		threadpoolctl==3.8.0 cloudpickle==3.1.3
 	touch $@
 
 # torchtitan for a slow test, with what it imports beyond the other test requirements.

@@ -10,5 +10,8 @@ __all__: list[str] = []
 if _accelerate.runs_on_xla():
     _require_supported_torch()
     _register()
+    # Each waits for the import of its library.
+    from torch_xla_ext.integrations import lm_eval, sentence_transformers, trl  # noqa: F401
+
     _accelerate.install()
     _transformers.install()

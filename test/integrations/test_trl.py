@@ -5,30 +5,24 @@ import copy
 import datasets
 import peft
 import pytest
-import tokenizers
 import torch
-import transformers
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from accelerate.utils import gather_object
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from accelerate_helpers import start
-from finetuning_helpers import TOKENS, Costs, arguments, llama, same_weights, trained_alone
+from finetuning_helpers import (
+    TOKENS,
+    Costs,
+    arguments,
+    llama,
+    same_weights,
+    texts,
+    tokenizer,
+    trained_alone,
+)
 from harness import on_shared_ranks, shared_dir
 
-WORDS = ["<pad>", "<s>", "</s>", *"abcdefghijklm"]
 END = torch.full((len(TOKENS), 1), 2)
-
-
-def tokenizer():
-    vocabulary = {word: number for number, word in enumerate(WORDS)}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
-    )
-
-
-def texts(tokens):
-    return ["".join(f" {WORDS[number]}" for number in row) for row in tokens.tolist()]
 
 
 def run(kind, config, columns, lora, **options):
@@ -42,6 +36,7 @@ def run(kind, config, columns, lora, **options):
         processing_class=tokenizer(),
         peft_config=peft.LoraConfig(r=2, target_modules="all-linear") if lora else None,
         callbacks=[costs := Costs()],
+        **options,
     )
     before = {name: value.cpu() for name, value in trainer.model.state_dict().items()}
     trainer.train()
@@ -54,7 +49,8 @@ def run(kind, config, columns, lora, **options):
 
 def configured(kind, **changes):
     # Plain SGD, since Adam would blow bfloat16's rounding up to a whole step.
-    return arguments(kind, max_steps=3, logging_steps=1, optim="sgd", learning_rate=0.5, **changes)
+    usual = {"max_steps": 3, "logging_steps": 1, "optim": "sgd", "learning_rate": 0.5}
+    return arguments(kind, **{**usual, **changes})
 
 
 def check(trainer, model, loss):
@@ -106,6 +102,47 @@ def test_dpo(rank, world, lora):
     logsigmoid = torch.nn.functional.logsigmoid
     check(trainer, model, lambda model: -logsigmoid(0.1 * (preference(model) - reference)).mean())
     assert costs.compiles == 0 and costs.executions_beyond_reads <= 6, costs.marks
+
+
+@pytest.mark.slow
+@on_shared_ranks(backend=None, by_ordinal=True)
+def test_grpo_follows_its_rewards_and_settles(rank, world):
+    samples = []
+
+    def reward(prompts, completion_ids, **_):
+        samples.append(list(zip(prompts, completion_ids, strict=True)))
+        return [float(sum(ids)) for ids in completion_ids]
+
+    config = configured(
+        GRPOConfig,
+        num_generations=4,
+        max_completion_length=12,
+        bf16=False,
+        learning_rate=0.1,
+        max_steps=8,
+    )
+    prompts = [texts(TOKENS[:, : 1 + row % 6])[row] for row in range(8)]
+    trainer, costs, model = run(
+        GRPOTrainer, config, {"prompt": prompts}, False, reward_funcs=reward
+    )
+    steps = list(zip(*gather_object([samples]), strict=True))
+    assert len({max(len(ids) for _, ids in group) for step in steps for group in step}) > 1
+
+    def loss(model):  # Each rank has drawn one group of completions for each step.
+        total, groups = 0, steps.pop(0)
+        for group in groups:
+            rewards = torch.tensor([float(sum(ids)) for _, ids in group])
+            advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+            for (prompt, ids), advantage in zip(group, advantages, strict=True):
+                tokens = torch.tensor([tokenizer()(prompt).input_ids + ids])
+                scores = model(tokens).logits[0, -len(ids) - 1 : -1].log_softmax(-1)
+                total -= advantage * scores[range(len(ids)), ids].sum()
+        return total / sum(len(ids) for group in groups for _, ids in group)
+
+    same_weights(
+        trainer.model, trained_alone(model, 8, loss, torch.optim.SGD(model.parameters(), 0.1))
+    )
+    assert costs.marks[-1][0] == costs.marks[2][0], costs.marks
 
 
 @on_shared_ranks(backend=None, by_ordinal=True)
