@@ -18,7 +18,7 @@ _SIZES = {
     "encoder_ffn_dim decoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size "
     "ffn_hidden_size",
     8: "head_dim d_kv kv_lora_rank q_lora_rank v_head_dim num_mel_bins max_source_positions",
-    5: "sliding_window attention_chunk_size window_size",
+    5: "sliding_window attention_chunk_size window_size block_size",
     4: "rotary_dim qk_rope_head_dim qk_nope_head_dim num_experts num_local_experts "
     "n_routed_experts",
     2: "num_hidden_layers n_layer num_layers num_decoder_layers encoder_layers decoder_layers "
@@ -34,6 +34,7 @@ def tiny(kind, **settings):
     config_class = transformers.CONFIG_MAPPING[kind]
     known = inspect.signature(config_class).parameters
     sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
+    chosen = {name: settings.pop(name) for name in list(settings) if "_implementation" in name}
     config = config_class(
         **{name: size for name, size in sizes.items() if name in known} | settings
     )
@@ -47,7 +48,7 @@ def tiny(kind, **settings):
         if auto.from_config(config).num_parameters() > 5_000_000:
             raise ValueError(f"{kind} has sizes that were not made small")
     torch.manual_seed(0)
-    model = auto.from_config(config).eval()
+    model = auto.from_config(config, **chosen).eval()
     for weight in model.parameters():
         if weight.dim() > 1:
             weight.data.normal_(0, 0.4)

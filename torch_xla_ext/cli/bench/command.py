@@ -23,6 +23,7 @@ _SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
 _RANKS = [sys.executable, "-m", "torch_xla_ext.cli.bench.ranks"]
 _MATMUL_ROUNDS = 100
 _LARGE_MODELS = {report.FSDP_MEMORY: 4, report.FSDP_STEP: 2, report.CHECKPOINTING: 1}
+_EVALUATION = {report.GENERATE: 1, report.PREDICT: 2}
 _ON_FOUR_RANKS = [
     f"all_gather_object, {size} array, 4 ranks" for size in ("256 KiB", "1 MiB", "4 MiB")
 ]
@@ -93,6 +94,13 @@ def main(args: argparse.Namespace) -> int:
         for name, count in _LARGE_MODELS.items():
             if args.targets and args.only in name:  # Each in fresh ranks, for their memory.
                 rows += _launch({"kind": "large model", "only": name}, CPU_NUM_DEVICES=str(count))
+        for name, count in _EVALUATION.items():
+            if not args.targets or args.only not in name:
+                continue
+            if versions.installed("transformers") and versions.installed("accelerate"):
+                rows += _launch({"kind": "evaluation", "only": name}, CPU_NUM_DEVICES=str(count))
+            else:
+                print(f"Left out, for lack of transformers or accelerate: {name}", file=sys.stderr)
         if args.targets and args.only in "matmul-heavy step":
             rows.append(_matmul_target())
     failures = [row["failure"] for row in rows if "failure" in row]

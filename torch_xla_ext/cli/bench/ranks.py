@@ -72,6 +72,10 @@ def _rank_main(_: int, job: dict[str, Any], path: str) -> None:
     clock, ranks = Clock(groups["gloo"]), dist.get_world_size()
     if job["kind"] == "large model":
         rows = large_models.measure(clock, job["only"])
+    elif job["kind"] == "evaluation":
+        from torch_xla_ext.cli.bench import evaluation  # It needs transformers and accelerate.
+
+        rows = evaluation.measure(clock, job["only"])
     elif job["kind"] == "targets":
         rows = targets.measure(clock, groups, job["only"])
     else:

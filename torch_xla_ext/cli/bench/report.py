@@ -8,6 +8,7 @@ Row = dict[str, Any]
 
 FSDP_MEMORY, FSDP_STEP = "FSDP2 on 4 ranks: peak memory", "FSDP2 step"
 CHECKPOINTING = "activation checkpointing: peak memory"
+GENERATE, PREDICT = "model.generate", "Trainer.predict, 100 batches: compiles after the third"
 
 _COLOURS = {"xlax": "#0072b2", "xla": "#d55e00", "gloo": "#009e73", "mesh_reduce": "#cc79a7"}
 

@@ -15,7 +15,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
 
-def _count(metric: str) -> int:
+def count(metric: str) -> int:
     xm.wait_device_ops()
     return int((met.metric_data(metric) or [0])[0])
 
@@ -50,20 +50,20 @@ class Clock:
         return self.worst((time.perf_counter() - start) / calls)
 
     def first_call(self, run: Callable[[], object]) -> dict[str, Any]:
-        before = _count("CompileTime")
-        return {"first_seconds": self.time(run), "compiles": _count("CompileTime") - before}
+        before = count("CompileTime")
+        return {"first_seconds": self.time(run), "compiles": count("CompileTime") - before}
 
     def one_call(self, run: Callable[[], object]) -> dict[str, Any]:
         """With how far the process's memory rose. On MULTICPU that includes the device's."""
         ctypes.CDLL(None).malloc_trim(0)
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        memory, before = _resident("VmRSS"), _count("ExecuteTime")
+        memory, before = _resident("VmRSS"), count("ExecuteTime")
         seconds = self.time(run)
         peak = int(self.worst(_resident("VmHWM") - memory))
         return {
             "seconds": seconds,
-            "executions": _count("ExecuteTime") - before,
+            "executions": count("ExecuteTime") - before,
             "peak_bytes": peak,
         }
 

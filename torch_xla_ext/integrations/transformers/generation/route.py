@@ -1,5 +1,6 @@
 """Which calls of `generate` can run in fixed shapes, and the slow route for the others."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -17,8 +18,9 @@ from torch_xla_ext.schedule.rank import current_rank
 _SEARCHES = ("greedy_search", "sample", "beam_search", "beam_sample")
 _CACHES = (None, "dynamic", "dynamic_full", "static", "sliding_window", "hybrid", "hybrid_chunked")
 _SLOW_OPTIONS = (
-    "output_attentions",  # These two would show the padding.
+    "output_attentions",  # These three would show the padding.
     "output_hidden_states",
+    "return_legacy_cache",
     "prefill_chunk_size",  # These call the model in ways of their own.
     "token_healing",
     "is_assistant",
@@ -79,17 +81,19 @@ def _obstacle_in_call(model: Any, arguments: dict[str, Any]) -> str | None:
     return None
 
 
+@functools.cache
+def _warn_once(name: str, obstacle: str) -> None:
+    text = f"{name}.generate is slow on XLA, and compiles for each token, since {obstacle}."
+    warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+
 def generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(model, *args, **kwargs)
     obstacle = _obstacle_in_model(model) or _obstacle_in_call(model, call.arguments)
     if not obstacle:
         return search.on_host(original, model, *args, **kwargs)
-    warnings.warn(
-        f"{type(model).__name__}.generate is slow on XLA, and compiles for each token, since "
-        f"{obstacle}.",
-        RuntimeWarning,
-        stacklevel=1,  # One place, so that Python shows each reason once.
-    )
+    if not getattr(call.arguments.get("generation_config"), "is_assistant", False):
+        _warn_once(type(model).__name__, obstacle)  # An assistant's caller has been warned.
 
     def launch(*_: Any) -> None:
         """Otherwise each token's read would compute all the earlier tokens again."""

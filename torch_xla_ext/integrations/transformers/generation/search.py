@@ -102,6 +102,7 @@ class _StandIn:
         wants_scores = generation_config.output_scores or generation_config.output_logits
         is_greedy = generation_config.get_generation_mode() == "greedy_search"
         self._steps.only_tokens = is_greedy and not processors and not wants_scores
+        self._steps.allows_nan = bool(generation_config.remove_invalid_values)
         return _Chosen if self._steps.only_tokens else _Processors(processors)
 
     def _get_stopping_criteria(self, **kwargs: Any) -> Any:

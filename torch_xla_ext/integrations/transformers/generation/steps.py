@@ -37,6 +37,11 @@ def _pad_mask(inputs: dict[str, Any], name: str, shape: tuple[int, int], length:
     inputs[name] = _padded(mask, length)
 
 
+def _argmax(logits: torch.Tensor) -> torch.Tensor:
+    """It is -1 where there is a NaN."""
+    return logits.argmax(-1, keepdim=True).masked_fill(logits.isnan().any(-1, keepdim=True), -1)
+
+
 class Steps:
     """The state of one call of `generate`."""
 
@@ -45,6 +50,7 @@ class Steps:
         self.max_length = 0  # Of the sequences, as the cache counts them.
         self.source_length: int | None = None  # Of the encoder's input, if that was padded.
         self.only_tokens = False  # Whether a step's logits give way to their argmax.
+        self.allows_nan = False
         self._device = model.device
         self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
 
@@ -97,7 +103,8 @@ class Steps:
         rows, count = _tokens(inputs, self._prefix).shape[:2]
         cache = self._cache(inputs, count)
         start, end = cache.length, cache.length + count
-        width = 1 if count == 1 and inputs.get("use_cache") else self._bucket(count)
+        is_prompt = not start and (count > 1 or inputs.get(CACHE_NAME) is None)
+        width = self._bucket(count) if is_prompt else count
         self._pad_tokens(inputs, self._prefix, width)
         _pad_mask(inputs, f"{self._prefix}attention_mask", (rows, end), cache.capacity)
         if self.source_length:
@@ -118,7 +125,13 @@ class Steps:
         if outputs.logits.shape[1] > 1:
             outputs.logits = outputs.logits.index_select(1, last)
         if self.only_tokens:
-            outputs.logits = outputs.logits.argmax(-1, keepdim=True)
+            outputs.logits = _argmax(outputs.logits)
         end_step()
-        outputs.logits = outputs.logits.cpu()
+        outputs.logits = logits = outputs.logits.cpu()
+        if not self.allows_nan and (logits < 0 if self.only_tokens else logits.isnan()).any():
+            raise ValueError(
+                f"The logits after {end} tokens hold NaN. On XLA, that is also what a token "
+                "outside the vocabulary gives, or a sequence that is longer than the model's table "
+                "of positions. Check the prompt, `max_new_tokens` and the model's dtype."
+            )
         return outputs
