@@ -36,6 +36,9 @@ def _accumulate(operator: Any, x: Tensor, *args: Any, dtype: torch.dtype | None 
             f"mean() needs a floating point or complex dtype, not {dtype or x.dtype}"
         )
     dtype = dtype or (torch.int64 if is_integral(x.dtype) else x.dtype)
+    if operator.overloadpacket in (aten.cumsum, aten.cumprod) and not x.numel():
+        reduced_dims(x, args[:1])
+        return x.new_empty(x.shape, dtype=dtype)  # XLA has no window of size 0.
     x = cast(x if dtype.is_floating_point else cast(x, dtype), wide(dtype))
     return cast(lowered(operator, x.dtype, x, *args), dtype)
 
