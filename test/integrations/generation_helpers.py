@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 
 import torch
 import torch_xla.debug.metrics as met
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.models.auto import modeling_auto
 
 VOCABULARY = 50
+assert transformers.__version__ == os.environ.get("EXPECTED_TRANSFORMERS", "5.27.1")
 IS_5 = not transformers.__version__.startswith("4.")
 CACHE = "cache" if IS_5 else "past_key_values"
 _SIZES = {

@@ -2,18 +2,19 @@
 
 import contextlib
 import copy
-import importlib
 import threading
 import warnings
 
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 import torch_xla.debug.metrics as met
 import transformers
+from test_accelerate_launch import TRANSFORMERS_4, with_oldest
 from torch.distributed.fsdp import fully_shard
 from transformers.models.auto import modeling_auto
+
+from torch_xla_ext.integrations.transformers.generation import route
 
 from generation_helpers import (
     CACHE,
@@ -297,30 +298,50 @@ def test_lora(rank, world, kind, task):
     assert_fast_and_alike(models, prompts(model, 3, 9), max_new_tokens=4, **WITH_LOGITS)
 
 
-def with_prompt_tuning(model):
-    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    return peft.get_peft_model(model, tuning).eval()
+ADAPTERS = {
+    "prompt tuning": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    "activated": peft.LoraConfig(
+        task_type="CAUSAL_LM", init_lora_weights=False, alora_invocation_tokens=[3]
+    ),
+}
 
 
 @pytest.mark.parametrize(
     ("make", "options", "reason"),
     [
         ("gpt2", {"output_hidden_states": True, **WITH_LOGITS}, "`output_hidden_states` is set"),
-        slow("mamba", {}, "static cache"),
+        # With transformers 4 it would import the `kernels` that is installed for version 5.
+        *[slow("mamba", {}, "static cache")] * IS_5,
         slow("mpt", {}, "static cache"),
         slow("gpt2", {"guidance_scale": 1.5}, "`guidance_scale` is set"),
         slow("gpt2", {"prompt_lookup_num_tokens": 2}, "assisted generation"),
         slow("prompt tuning", {}, "prompt learning"),
+        slow("activated", {}, "activated LoRA"),
     ],
 )
 @on_one_rank
 def test_the_slow_route_says_why_once(rank, world, make, options, reason):
-    model = with_prompt_tuning(tiny("llama")) if make == "prompt tuning" else tiny(make)
+    model = tiny("llama" if make in ADAPTERS else make)
+    model = peft.get_peft_model(model, ADAPTERS[make]).eval() if make in ADAPTERS else model
     models = model, copy.deepcopy(model).to("xla")
     with slow_routes() as warned:
         for _ in range(2):
             assert_generate_alike(models, prompts(model, 3), max_new_tokens=2, **options)
     assert len(warned) == 1 and reason in warned[0]
+
+
+@pytest.mark.slow
+@on_one_rank
+def test_an_assistant_adds_no_warning(rank, world):
+    def run(model):
+        inputs = prompts(model, 3)["input_ids"].to(model.device)
+        assistant = copy.deepcopy(model)
+        return model.generate(inputs, max_new_tokens=3, assistant_model=assistant).tolist()
+
+    with slow_routes() as warned:
+        expected, got = map(run, pair("opt"))
+    assert got == expected
+    assert len(warned) == 1 and "assisted generation" in warned[0]
 
 
 @pytest.mark.slow
@@ -349,14 +370,13 @@ def test_synced_ranks_with_different_lengths(rank, world, is_sharded):
     got = models[1].generate(**on_xla(inputs), synced_gpus=True)
     assert got.tolist() == models[0].generate(**inputs).tolist()
     assert len(calls) == 5
-    dist.barrier()
 
 
 @pytest.mark.slow
-@on_ranks(1, deadline=1500)
+@pytest.mark.ci
+@on_ranks(1)
 def test_the_padding_changes_no_architecture_that_takes_the_fast_route(rank, world):
     """With CPU tensors, which need no compiles, for every model that can be made small."""
-    route = importlib.import_module("torch_xla_ext.integrations.transformers.generation.route")
     classes = dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     classes |= modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     cases = [((3, 9), {}), ((29,), {}), ((5, 9), {"num_beams": 2}), ((4, 7), {"use_cache": False})]
@@ -378,3 +398,8 @@ def test_the_padding_changes_no_architecture_that_takes_the_fast_route(rank, wor
                 wrong.append(kind)
     assert wrong == []
     assert len(compared) >= (100 if IS_5 else 45), compared
+
+
+@pytest.mark.slow
+def test_transformers_4():
+    with_oldest(__file__, "-m", "", "-k", "not test_transformers_4", folder=TRANSFORMERS_4)

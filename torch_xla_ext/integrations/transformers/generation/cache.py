@@ -92,11 +92,11 @@ class TrimmedCache(DynamicCache):
 
     def __init__(self, padded: Cache, length: int | None, config: Any) -> None:
         super().__init__(config=config)
-        self._parts = padded.layers, length, vars(self).pop("layers")
+        self._parts = padded.layers, length, self.__dict__.pop("layers")
 
     @functools.cached_property
     def layers(self) -> list[Any]:
-        padded, length, self.layers = vars(self).pop("_parts")
+        padded, length, self.layers = self.__dict__.pop("_parts")
         for index, layer in enumerate(padded):
             if layer.is_initialized:
                 self.update(layer.keys[:, :, :length], layer.values[:, :, :length], index)

@@ -55,9 +55,10 @@ def _obstacle_in_model(model: Any) -> str | None:
 def _obstacle_in_call(model: Any, arguments: dict[str, Any]) -> str | None:
     if arguments.get("custom_generate") is not None:
         return "it was given `custom_generate`"
-    options, inputs = model._prepare_generation_config(
-        arguments.get("generation_config"), **arguments.get("kwargs", {})
-    )
+    given = dict(arguments.get("kwargs", {}))
+    if "use_model_defaults" in arguments:  # Only transformers 4 has it.
+        given["use_model_defaults"] = arguments["use_model_defaults"]
+    options, inputs = model._prepare_generation_config(arguments.get("generation_config"), **given)
     if (mode := options.get_generation_mode(arguments.get("assistant_model"))) not in _SEARCHES:
         return f"it uses {mode.value.replace('_', ' ')}"
     for name in _SLOW_OPTIONS:

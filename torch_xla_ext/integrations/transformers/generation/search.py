@@ -126,7 +126,7 @@ def _without_padding(cache: Any, steps: Steps) -> Any:
 
 def on_host(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model itself is not changed, so other threads and a script's processors can call it."""
-    stand_in: Any = object.__new__(_stand_in_class(type(model)))
+    stand_in: Any = object.__new__(_stand_in_class(model.__class__))
     vars(stand_in).update(vars(model), _steps=(steps := Steps(model)))
     for name in ("hf_device_map", "prepare_inputs_for_generation"):  # They lead to the device.
         vars(stand_in).pop(name, None)
