@@ -5,7 +5,6 @@ import inspect
 import os
 
 import torch
-import torch_xla.debug.metrics as met
 import transformers
 from torch.utils._pytree import tree_map_only
 from transformers.models.auto import modeling_auto
@@ -77,10 +76,6 @@ def prompts(model, *lengths):
 
 def on_xla(tree):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to("xla"), tree)
-
-
-def compiles():
-    return (met.metric_data("CompileTime") or [0])[0]
 
 
 def assert_generate_alike(models, inputs, **options):

@@ -16,18 +16,18 @@ from transformers.models.auto import modeling_auto
 
 from torch_xla_ext.integrations.transformers.generation import route
 
+from accelerate_helpers import start
 from generation_helpers import (
     CACHE,
     IS_5,
     VOCABULARY,
     assert_generate_alike,
-    compiles,
     on_xla,
     pair,
     prompts,
     tiny,
 )
-from harness import on_ranks, on_shared_ranks
+from harness import compiles, needs_dtensor, on_ranks, on_shared_ranks, shared_dir
 
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 EAGER = {"attn_implementation": "eager"}
@@ -201,8 +201,8 @@ def test_other_kinds_of_prompt(rank, world):
             assert_fast_and_alike(models, prompts(models[0], 0, 9), **options)
             assert_fast_and_alike(models, {}, **options)
         else:
-            start = {"decoder_input_ids": torch.tensor([[1, 5, 6], [1, 7, 8]])}
-            assert_fast_and_alike(models, inputs | start | {"labels": mask}, **options)
+            begun = {"decoder_input_ids": torch.tensor([[1, 5, 6], [1, 7, 8]])}
+            assert_fast_and_alike(models, inputs | begun | {"labels": mask}, **options)
             expected = models[0].generate(**inputs, max_new_tokens=4)
             encoded = models[1].get_encoder()(**on_xla(inputs))
             got = models[1].generate(
@@ -358,7 +358,9 @@ def test_a_returned_cache_can_go_on(rank, world):
     assert len(warned) == 1 and "a cache of your own" in warned[0]
 
 
-@pytest.mark.parametrize("is_sharded", [False, slow(True)])
+@pytest.mark.parametrize(
+    "is_sharded", [False, pytest.param(True, marks=[pytest.mark.slow, needs_dtensor])]
+)
 @on_ranks(2)
 def test_synced_ranks_with_different_lengths(rank, world, is_sharded):
     models, calls = pair("llama"), []
@@ -370,6 +372,21 @@ def test_synced_ranks_with_different_lengths(rank, world, is_sharded):
     got = models[1].generate(**on_xla(inputs), synced_gpus=True)
     assert got.tolist() == models[0].generate(**inputs).tolist()
     assert len(calls) == 5
+
+
+@pytest.mark.slow
+@needs_dtensor
+@on_ranks(2, backend=None, by_ordinal=True)
+def test_tensor_parallel(rank, world):
+    accelerator = start()
+    reference = tiny("llama")
+    reference.save_pretrained(shared_dir())
+    accelerator.wait_for_everyone()
+    models = reference, type(reference).from_pretrained(shared_dir(), tp_plan="auto")
+    assert_fast_and_alike(models, prompts(reference, 3, 9), max_new_tokens=4)
+    before = compiles()
+    assert_fast_and_alike(models, prompts(reference, 14, 6), max_new_tokens=12)
+    assert compiles() == before
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import torch_xla
 from transformers.cache_utils import EncoderDecoderCache
 
 from torch_xla_ext.integrations.transformers.generation.cache import CACHE_NAME, FixedCache
+from torch_xla_ext.utils.buckets import bucket
 
 _SHORTEST = 32
 # A cache starts with room for so many new tokens at most, since `max_length` may be far off.
@@ -56,7 +57,7 @@ class Steps:
 
     def _bucket(self, needed: int, wanted: int = 0) -> int:
         """A power of two, unless that would run past the model's table of positions."""
-        length = max(_SHORTEST, 1 << (max(needed, wanted) - 1).bit_length())
+        length = bucket(max(_SHORTEST, needed, wanted))
         names = "max_position_embeddings", "max_target_positions"
         limits = [getattr(self.model.config, name, None) or 0 for name in names]
         return min([length, *(limit for limit in limits if limit >= needed)])
