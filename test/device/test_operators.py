@@ -93,6 +93,16 @@ CASES = {
     "right shift by a tensor": (lambda x, y: x >> y, SIGNED, tensor([1, 1, 63])),
     "left shift by a tensor": (lambda x, y: x << y, SIGNED, tensor([64, 1, 2])),
     "integer powers": (torch.pow, tensor([-1, -1, 0, 2, 3]), tensor([-1, -2, 64, -1, 39])),
+    **{
+        f"powers that wrap around in {dtype}": (
+            torch.pow,
+            tensor([[-3], [-1], [0], [2], [3], [6]]).to(dtype),
+            tensor([0, 63, 64, 101, torch.iinfo(dtype).max // 5, torch.iinfo(dtype).max]).to(dtype),
+        )
+        for dtype in (uint8, int8, torch.int16, int32, torch.int64)
+    },
+    "a number's power wraps around": (lambda x: 3**x, BYTES),
+    "a power by a number wraps around": (lambda x: [x**200, x**2, x.pow_(64)], SIGNED),
     "powers of minus one": (lambda x: (-1) ** x, SIGNED),
     "log2 of powers of two": (lambda x: x.log2().floor(), 2.0 ** torch.arange(-30, 30)),
     "logit with eps": (lambda x: x.logit(0.1), tensor([0, 1, -1, 2, 0.5, nan])),

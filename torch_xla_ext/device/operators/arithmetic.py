@@ -170,17 +170,32 @@ for _name, _shift in [("l", aten.bitwise_left_shift), ("r", aten.bitwise_right_s
     correct(f"__{_name}shift__.Tensor __{_name}shift__.Scalar", _SHIFTS)(_shift)
 
 
-@correct("pow.Tensor_Tensor pow.Scalar", "Gives the powers of -1, 0 and 1 for any integer exponent")
+_POWERS = "Gives the CPU's integer powers for exponents below 0 and above 63"
+
+
+@correct("pow.Tensor_Tensor pow.Scalar", _POWERS)
 def _power(base: Any, exponent: Any) -> Tensor:
     dtype = common(base, exponent)
     base, exponent = as_tensors(dtype, base, exponent)
+    power = functools.partial(lowered, aten.pow.Tensor_Tensor, dtype)
     if not is_integral(dtype):
-        return lowered(aten.pow.Tensor_Tensor, dtype, base, exponent)
-    # XLA looks only at an exponent's lowest six bits. Beyond them, any other base overflows.
-    is_plain = (exponent >= 0) & (exponent < 64)
+        return power(base, exponent)
+    # A negative power is 0, unless its base is 1 or -1.
+    is_plain = exponent >= 0
     exponent = torch.where(is_plain, exponent, (exponent & 1) + 2)
     base = base * (is_plain | (base.abs() == 1))
-    return lowered(aten.pow.Tensor_Tensor, dtype, base, exponent)
+    # XLA looks only at an exponent's lowest six bits, so it gets six at a time.
+    result = power(base, exponent & 63)
+    for _ in range(8 * dtype.itemsize // 6):
+        base, exponent = base * power(base, torch.full_like(base, 63)), exponent >> 6
+        result = result * power(base, exponent & 63)
+    return result
+
+
+@patch("torch:ops.aten.pow.Tensor_Scalar", when.IMPORT_TORCH_XLA, _POWERS, how=around_xla_kernel)
+def _power_by_number(previous: Any, base: Tensor, exponent: Any) -> Tensor:
+    overflows = isinstance(exponent, int) and exponent > 63 and is_integral(base.dtype)
+    return (_power if overflows else previous)(base, exponent)
 
 
 @correct("log2", "Is exact for powers of two, so that rounding it gives their exponent")
