@@ -20,7 +20,7 @@ value_tests=(
   test/backend/test_{collectives,objects,differential,random,schedule,spmd}.py
   test/data test/device
   test/faults/test_{out_of_memory,stuck_device}.py
-  test/integrations/test_{accelerate,accelerate_loaders,accelerate_training,trainer}.py
+  test/integrations/test_{accelerate,accelerate_loaders,accelerate_training,trainer,generation}.py
   test/integrations/test_lightning_{trainer,fabric}.py
   test/project/test_versions.py
 )
@@ -48,7 +48,8 @@ check() (
   fi
   # shellcheck disable=SC2086
   "$bin/python" -m pip install -q ${image[$name]} -r examples/requirements.txt \
-    "$(grep ^lightning== requirements-dev.txt)" expecttest hypothesis pytest pytest-xdist
+    "$(grep ^lightning== requirements-dev.txt)" "$(grep ^peft== requirements-dev.txt)" \
+    expecttest hypothesis pytest pytest-xdist
   "$bin/python" -m pip install -q --no-deps --upgrade --target "$folder/venv/for-tests/torchdata" \
     "$(grep -o 'torchdata==[0-9.]*' Makefile)"
   "$bin/python" -m pip install -q "libtpu==${libtpu[$name]}" ||

@@ -177,6 +177,45 @@ def test_an_operator_gives_the_cpus_values(rank, world, name):
     torch.testing.assert_close(on("xla", *CASES[name]), on("cpu", *CASES[name]), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "shapes", [[(8, 4), (3, 4, 4)], [(3, 4, 4), (4, 8)], [(4, 8), (8, 4)], [(3, 4, 8), (3, 8, 4)]]
+)
+@on_device
+def test_a_grouped_product_equals_a_loop_over_its_groups(rank, world, shapes):
+    dims, ends = tuple(map(len, shapes)), [3, 3, 8]
+
+    def loop(a, b):
+        cuts = list(enumerate(map(slice, [0, *ends], ends)))
+        if dims == (2, 2):
+            return torch.stack([a[:, cut] @ b[cut] for _, cut in cuts])
+        if dims == (2, 3):
+            return torch.cat([a[cut] @ b[group] for group, cut in cuts])
+        return a @ b if b.dim() == 3 else torch.cat([a[g] @ b[:, cut] for g, cut in cuts], 1)
+
+    def grouped(a, b):
+        return torch._grouped_mm(a, b, tensor(ends, dtype=int32).to("xla") if 2 in dims else None)
+
+    def with_gradients(product):
+        def run(*operands):
+            result = product(*[x.requires_grad_() for x in operands])
+            return result, *torch.autograd.grad(result.square().sum(), operands)
+
+        return run
+
+    a, b = (rand(*shape) for shape in shapes)
+    expected = on("cpu", with_gradients(loop), a.clone(), b.clone())
+    torch.testing.assert_close(on("xla", with_gradients(grouped), a, b), expected)
+
+
+@pytest.mark.parametrize("bounds", [(4, 0, 3), (3, -2, 7), (5, 0, 0)])
+@on_device
+def test_a_histogram_of_integers_equals_that_of_floats(rank, world, bounds):
+    x = tensor([[0, 3, 3, 4], [-1, 1, 7, -3]], dtype=int32)
+    for values in (x, x.float()):
+        expected = x.float().histc(*bounds).to(values.dtype)
+        torch.testing.assert_close(values.to("xla").histc(*bounds).cpu(), expected)
+
+
 INDEXING = {
     "gather": lambda x, i: x.gather(0, i),
     "index_select": lambda x, i: x.index_select(0, i),

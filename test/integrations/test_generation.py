@@ -71,7 +71,7 @@ def assert_fast_and_alike(models, inputs, **options):
         slow("falcon", {"alibi": True}),
         *(slow(kind, {}) for kind in ("falcon", "opt", "gpt_neox", "gptj", "bloom", "phi3")),
         *(slow(kind, {}) for kind in ("bart", "mbart", "marian", "pegasus", "mt5")),
-        *[slow("mixtral", {"experts_implementation": "batched_mm"})] * IS_5,
+        *[slow("mixtral", {}), slow("mixtral", {"experts_implementation": "batched_mm"})] * IS_5,
     ],
     ids=str,
 )

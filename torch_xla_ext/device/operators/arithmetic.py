@@ -37,7 +37,7 @@ for _name in _COMPARISONS:
 
 def _promoting(with_number: Any, previous: Any, x: Any, y: Any, **options: Any) -> Tensor:
     """These operators are the most frequent, so the usual operands go straight to torch_xla."""
-    if isinstance(x, Tensor) and x.is_xla:
+    if getattr(x, "is_xla", False):
         if not isinstance(y, Tensor):
             return with_number(x, y, *options.values())
         if x.dtype == y.dtype or x.is_floating_point() or y.is_floating_point():

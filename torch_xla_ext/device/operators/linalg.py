@@ -37,3 +37,28 @@ for _name in ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_
     correct_with_gradient(f"linalg_matrix_rank.{_name}", "Writes its result to `out`", "")(
         _rank_into
     )
+
+
+def _grouped_product(
+    left: Tensor, right: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """The groups' sizes are not known while tracing, so each group takes all rows, under a mask."""
+    if bias is not None or out_dtype not in (None, left.dtype):
+        raise RuntimeError("_grouped_mm takes no bias, and no out_dtype but that of its operands")
+    if (offs is None) != (left.dim() == right.dim() == 3):
+        raise RuntimeError("_grouped_mm expects offs if, and only if, an operand is a matrix")
+    if offs is None:
+        return left @ right
+    if left.dim() == 3:
+        return _grouped_product(right.mT, left.mT, offs).mT
+    places = torch.arange(len(left) if right.dim() == 3 else len(right), device=left.device)
+    groups = (places >= offs[:, None]).sum(0)
+    is_member = (groups == torch.arange(len(offs), device=left.device)[:, None])[..., None]
+    if right.dim() == 2:  # The groups divide the dimension that is summed over.
+        return torch.where(is_member.mT, left, 0) @ torch.where(is_member, right, 0)
+    return torch.where(is_member, torch.where(is_member, left, 0) @ right, 0).sum(0)
+
+
+correct_with_gradient(
+    "_grouped_mm", "Runs on the device, as a mixture of experts needs", "self mat2 offs"
+)(_grouped_product)
