@@ -17,15 +17,15 @@ A process group cannot reach everything that a distributed program calls, so xla
 functions of other packages. This page lists them all, by the moment at which they are installed.
 `make docs` writes it from the list in the code.
 
-The patches to torch and torch_xla act only on XLA tensors and xlax groups, or give back what
+The patches to torch and torch_xla act only on XLA tensors and in xlax jobs, or give back what
 importing torch_xla took away. [Corrections](corrections.md) sums up those that change a value.
-The patches that come with `torch_xla_ext.accelerate` are installed only where accelerate runs on XLA,
-so `USE_TORCH_XLA=0` turns them off. The patches to `lightning` are also made to its separate packages,
+Those that come with `torch_xla_ext.accelerate` are installed only where accelerate runs on XLA, so
+`USE_TORCH_XLA=0` turns them off. The patches to `lightning` are also made to its separate packages,
 `pytorch_lightning` and `lightning_fabric`, each when the program imports it.
 
 Each patch first checks that its target has the expected form, and raises `ImportError` if it does
-not. For accelerate, safetensors and the libraries built on them, that error comes only when a program
-uses the feature that needs the patch. The forms were checked against {versions}."""
+not. For accelerate, safetensors and the libraries built on them, that error comes only when a
+program uses the feature that needs the patch. The forms were checked against {versions}."""
 
 TWINS = ("lightning_fabric", "pytorch_lightning")
 
