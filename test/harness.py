@@ -353,4 +353,9 @@ def executions():
     return _samples("ExecuteTime")
 
 
+def factory_index(local_rank):
+    """The index with which a rank makes tensors. On torch 2.8 only `.to()` takes the local rank."""
+    return local_rank if torch_2_8.CALLS_REPLACED_KERNELS else 0
+
+
 needs_dtensor = pytest.mark.skipif(not torch_2_8.HAS_DTENSOR, reason="DTensor needs torch 2.9")

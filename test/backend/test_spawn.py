@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from torch_xla_ext.bootstrap import addresses, chips
 
-from harness import free_port, on_ranks, run, same
+from harness import factory_index, free_port, on_ranks, run, same
 
 LAUNCHERS = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"
 
@@ -45,7 +45,8 @@ def test_each_worker_gets_its_chip(rank, world, scheme, chooses):
             torch.xla.set_device(local)
         assert (xr.local_ordinal(), xr.world_size(), torch.xla.device_count()) == (local, 2, 2)
         dist.all_gather_into_tensor(
-            both := torch.empty(2, device=f"xla:{local}"), torch.tensor([rank + 5.0]).to("xla")
+            both := torch.empty(2, device=f"xla:{factory_index(local)}"),
+            torch.tensor([rank + 5.0]).to("xla"),
         )
         same(both, [5, 6])
         dist.destroy_process_group()

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from harness import executions, on_ranks, on_shared_ranks, same, shared_dir
+from harness import executions, factory_index, on_ranks, on_shared_ranks, same, shared_dir
 
 accelerator = torch.accelerator
 
@@ -76,7 +76,7 @@ def test_loaders_dynamo_and_gloo_work_beside_it(rank, world):
     same(scaled(torch.ones(1)), [3])
     gloo = dist.new_group(backend="gloo", device_id=torch.device("xla", rank))
     dist.barrier(gloo)
-    dist.barrier(gloo, device_ids=[rank])
+    dist.barrier(gloo, device_ids=[factory_index(rank)])
     dist.all_reduce(x := torch.ones(1), group=gloo)
     same(x, [2])
 
@@ -85,7 +85,9 @@ def test_loaders_dynamo_and_gloo_work_beside_it(rank, world):
 def test_a_bare_local_rank_names_the_device(rank, world):
     assert torch.device(rank) == torch.device("xla", rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(rank), [rank])
-    model(torch.tensor([rank + 1.0]).to(rank) + torch.ones(1, device=rank)).backward()
+    model(
+        torch.tensor([rank + 1.0]).to(rank) + torch.ones(1, device=factory_index(rank))
+    ).backward()
     same(model.module.weight.grad, [[2.5]])
     torch.save(model.module.weight.grad, saved := io.BytesIO())
     loaded = torch.load(io.BytesIO(saved.getvalue()), map_location={"xla:0": f"xla:{rank}"})

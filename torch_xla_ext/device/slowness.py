@@ -124,7 +124,8 @@ class Watch:
             text = f"XLA keeps compiling, since {change}"
         else:
             # Our kernels that draw on the CPU show themselves to torch_xla as this operator.
-            name = "a random operator" if name.startswith("aten::geometric") else name
+            is_random = name.startswith("aten::geometric")
+            name = "a random operator" if is_random else name.partition(".")[0]
             text = (
                 f"{name} falls back to the CPU, and each time the host waits for the device. Use "
                 "operators that XLA has, or move this one out of the loop"

@@ -7,6 +7,7 @@ import torch
 import torch_xla.core.xla_op_registry as xor
 from torch import Tensor
 
+from torch_xla_ext._compat import torch_2_8
 from torch_xla_ext.device import when
 from torch_xla_ext.device.operators.dtypes import (
     as_tensor,
@@ -19,7 +20,7 @@ from torch_xla_ext.device.operators.dtypes import (
     wide,
 )
 from torch_xla_ext.device.operators.kernels import correct, correct_each, lowered
-from torch_xla_ext.patching.kernels import around_xla_kernel
+from torch_xla_ext.patching.kernels import around_xla_kernel, xla_kernel
 from torch_xla_ext.patching.registry import patch
 
 aten = torch.ops.aten
@@ -35,20 +36,22 @@ for _name in _COMPARISONS:
     correct_each(f"{_name}.Tensor {_name}.Scalar", _PROMOTES)(_compare)
 
 
-def _promoting(with_number: Any, previous: Any, x: Any, y: Any, **options: Any) -> Tensor:
+def _promoting(operator: Any, previous: Any, x: Any, y: Any, **options: Any) -> Tensor:
     """These operators are the most frequent, so the usual operands go straight to torch_xla."""
-    if getattr(x, "is_xla", False):
-        if not isinstance(y, Tensor):
-            return with_number(x, y, *options.values())
-        if x.dtype == y.dtype or x.is_floating_point() or y.is_floating_point():
-            return previous(x, y, **options)
-    return previous(*as_tensors(common(x, y), x, y), **options)
+    is_usual = getattr(x, "is_xla", False)
+    if is_usual and not isinstance(y, Tensor):
+        return operator.Scalar(x, y, *options.values())
+    if not (is_usual and (x.dtype == y.dtype or x.is_floating_point() or y.is_floating_point())):
+        x, y = as_tensors(common(x, y), x, y)
+    if torch_2_8.CALLS_REPLACED_KERNELS:
+        return previous(x, y, **options)
+    return lowered(operator.Tensor, common(x, y), x, y, **options)
 
 
 for _name in ("add", "sub", "rsub", "fmod"):
-    patch(
-        f"torch:ops.aten.{_name}.Tensor", when.IMPORT_TORCH_XLA, _PROMOTES, how=around_xla_kernel
-    )(functools.partial(_promoting, getattr(aten, _name).Scalar))
+    patch(f"torch:ops.aten.{_name}.Tensor", when.IMPORT_TORCH_XLA, _PROMOTES, how=xla_kernel)(
+        functools.partial(_promoting, getattr(aten, _name))
+    )
 
 
 @correct_each("maximum minimum bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor", _PROMOTES)

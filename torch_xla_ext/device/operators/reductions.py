@@ -132,8 +132,9 @@ def _trace(x: Tensor) -> Tensor:
 @correct("histc", "Counts integers, as CUDA does, and needs no read if it is given their range")
 def _histogram(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
     if not (is_integral(x.dtype) and low < high and bins > 0):
-        x_float = cast(x, torch.float64) if is_integral(x.dtype) else x
-        return cast(lowered(aten.histc.default, x_float.dtype, x_float, bins, low, high), x.dtype)
+        floats = cast(x, torch.float64) if is_integral(x.dtype) else x
+        counts = floats.new_empty(max(bins, 0))  # The `out=` form falls back to the CPU.
+        return cast(aten.histc.out(floats, bins, low, high, out=counts), x.dtype)
     values = aten.view_copy(x.long(), [-1, 1])
     places = ((values - int(low)) * bins // (int(high) - int(low))).clamp(max=bins - 1)
     is_in_bin = (places == torch.arange(bins, device=x.device)) & (values <= high)
