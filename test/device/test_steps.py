@@ -351,14 +351,14 @@ def test_the_bound_cuts_a_loop_into_equal_graphs_and_changes_no_draw(rank, world
 def test_ranks_reach_the_bound_at_different_points(rank, world):
     lower_the_bound()
     x, before = torch.zeros(1).to("xla"), executions()
-    for _ in range(300 + 250 * rank):
+    for _ in range(600 + 400 * rank):
         x += 1
     assert executions() == before + 1 + rank
     with fused():
         before = executions()
         for _ in range(2):
             dist.all_reduce(x)
-            for _ in range(150):
+            for _ in range(300):
                 x += 1
         assert executions() == before
-    same(x, [2150])
+    same(x, [4100])
