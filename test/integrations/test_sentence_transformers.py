@@ -52,6 +52,17 @@ def test_encode(rank, world, make, side):
     assert compiles() - before <= 6
 
 
+@pytest.mark.parametrize(("make", "side"), [(bert, "right"), (llama, "left")])
+@on_shared_ranks(1, backend=None)
+def test_pooling_leaves_out_only_the_prompt(rank, world, make, side):
+    def encode(model):
+        model.set_pooling_include_prompt(False)
+        return model.encode(["c d e", "f g h i j"], prompt="a b ")
+
+    got, expected = map(encode, on_xla_and_cpu(rank, make, side))
+    assert got == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.slow
 @on_ranks(backend=None, by_ordinal=True)
 def test_the_trainers_evaluators(rank, world):

@@ -1,5 +1,6 @@
 """Runs `SentenceTransformer` on this rank's device, in a few shapes."""
 
+import contextvars
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from torch_xla_ext.utils.buckets import bucket
 
 _Original = Callable[..., Any]
 _MODEL = "sentence_transformers.sentence_transformer.model"
+# `preprocess` calls itself to count the tokens of a prompt, and would count the padding too.
+_is_preprocessing = contextvars.ContextVar("is_preprocessing", default=False)
 
 supports("6.3", "sentence_transformers")
 
@@ -38,7 +41,13 @@ def _default_device(original: _Original, self: Any) -> Any:
     on_import=True,
 )
 def _preprocess(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    features = original(self, *args, **kwargs)
+    if _is_preprocessing.get():
+        return original(self, *args, **kwargs)
+    outer = _is_preprocessing.set(True)
+    try:
+        features = original(self, *args, **kwargs)
+    finally:
+        _is_preprocessing.reset(outer)
     tensors = {name for name, value in features.items() if isinstance(value, torch.Tensor)}
     is_text = tensors - {"token_type_ids"} == {"input_ids", "attention_mask"}
     if not is_text or self.model.device.type != "xla":
