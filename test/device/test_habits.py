@@ -88,6 +88,13 @@ def test_map_location(rank, world, source, is_zip):
         torch.load(saved(torch.ones(1)), map_location="xla:2")
 
 
+@alone
+def test_map_location_keeps_the_dtypes_of_one_storage_apart(rank, world):
+    small = torch.tensor([0.5, -3.0]).to(torch.float8_e4m3fn)
+    views = [small, small.view(torch.uint8)]
+    near([x.cpu() for x in torch.load(saved(views), map_location="xla")], views)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @alone
 def test_pinning(rank, world, workers):
@@ -161,6 +168,12 @@ def test_a_generator_on_the_device(rank, world):
     assert draws(generator.manual_seed(3)) == first
     for twin in [*twins, torch.Generator("xla").set_state(state)]:
         assert draws(twin) == second
+
+
+@pair
+def test_a_local_rank_names_a_generators_device(rank, world):
+    generators = (torch.Generator(device=each).manual_seed(3) for each in (rank, "xla"))
+    same(*(torch.rand(3, device=each.device, generator=each) for each in generators))
 
 
 def test_other_generators_are_torchs_own():

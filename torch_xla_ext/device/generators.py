@@ -44,7 +44,7 @@ class _StandIn(type):
         if cls is not Generator:  # A program's subclass.
             return super().__call__(*args, **kwargs)
         device = args[0] if args else kwargs.get("device")
-        if isinstance(device, str | torch.device) and torch.device(device).type == "xla":
+        if isinstance(device, int | str | torch.device) and torch.device(device).type == "xla":
             own_index(torch.device(device).index)
             return XlaGenerator()
         return _Native(*args, **kwargs)

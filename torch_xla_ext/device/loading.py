@@ -56,7 +56,8 @@ def _rebuild(original: _Original, *args: Any, **kwargs: Any) -> Tensor:
     if not (device := getattr(storage := host.untyped_storage(), "xla_device", None)):
         return host
     # Tied weights still share their memory.
-    view = (host.storage_offset(), host.shape, host.stride(), host.is_conj(), host.is_neg())
+    place = host.storage_offset(), host.shape, host.stride()
+    view = place, host.dtype, host.is_conj(), host.is_neg()
     if view not in storage.xla_tensors:
         storage.xla_tensors[view] = _upload(host.detach(), device)
     return storage.xla_tensors[view].detach().requires_grad_(host.requires_grad)
