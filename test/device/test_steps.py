@@ -251,6 +251,59 @@ def test_a_saved_random_state_resumes_the_loop(rank, world):
     same(draws(DATA[1:3])[-1][0], whole[-1][0])
 
 
+@pytest.mark.parametrize("syncs", range(4))
+@on_shared_ranks(2)
+def test_a_seed_gives_the_same_draw_after_any_step(rank, world, syncs):
+    def draw():
+        torch.manual_seed(5)
+        return torch.rand(3, device="xla").tolist()
+
+    steps = plain(network())
+    for _ in range(syncs):
+        torch_xla.sync()
+        next(steps)
+    assert draw() == draw()
+
+
+@on_ranks(1)
+def test_optimizers_that_step_in_the_backward_pass(rank, world):
+    def steps(model, batches):
+        for batch in batches:
+            backward(model, batch)
+            yield
+
+    model = network()
+    for weight in model.parameters():
+        optimizer = torch.optim.SGD([weight], 0.1)
+        weight.register_post_accumulate_grad_hook(lambda _, each=optimizer: update(each))
+    for batches in loader(), DATA:
+        assert executions_in_each(steps(model, batches))[-3:] == [1] * 3
+
+
+@on_ranks(1)
+def test_the_main_thread_ends_steps_once_the_training_thread_is_gone(rank, world):
+    model = network()
+    (thread := threading.Thread(target=list, args=[plain(model)])).start()
+    thread.join()
+    total = torch.zeros(4, 3).to("xla")
+    assert executions_in_each(total.add_(batch.to("xla")) for batch in loader()) == [1] * 5
+
+
+@on_shared_ranks(2)
+def test_an_optimizer_need_not_be_hashable(rank, world):
+    class Comparable(torch.optim.SGD):
+        def __eq__(self, other):
+            return self.defaults == other.defaults
+
+    for device in "cpu", "xla":
+        weight = torch.ones(1).to(device).requires_grad_()
+        optimizer = Comparable([weight], 0.25)
+        for _ in range(2):
+            weight.square().sum().backward()
+            update(optimizer)
+        assert weight.item() == 0.25
+
+
 @on_shared_ranks(2)
 def test_one_rank_alone_iterates_a_loader(rank, world):
     model = nn.parallel.DistributedDataParallel(network())

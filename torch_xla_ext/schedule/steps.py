@@ -22,6 +22,7 @@ from torch_xla_ext.schedule.scheduler import Scheduler, Tracing
 
 # After so many optimizer steps in a row with a `sync()`, a program is trusted to go on calling it.
 _HABIT = 2
+_Optimizers = weakref.WeakValueDictionary[int, Optimizer]  # By id, as a subclass may have no hash.
 
 
 def _is_on_xla(optimizer: Optimizer) -> bool:
@@ -33,7 +34,7 @@ class Steps:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._thread: threading.Thread | None = None  # The main one, until an optimizer steps.
+        self._thread = threading.main_thread()  # Until an optimizer steps on another.
         self._auto_sync = True
         self.holds = 0  # Open blocks of `torch_xla.compile`, which end their own steps.
         self.after_end: Callable[[], None] = lambda: None
@@ -41,8 +42,7 @@ class Steps:
         self._is_due = self._is_ending = False
         self._module_hook: Any = None
         # The optimizers that a step waits for, which are those that were made together.
-        self._expected: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._expected, self._stepped = _Optimizers(), _Optimizers()
         self._has_trained = False  # Since the last one was made.
         self._is_late = False  # Whether this step has run into the next one.
         self._at_once = False  # Whether nothing in this loop shows where a step begins.
@@ -67,8 +67,8 @@ class Steps:
 
     def may_launch(self) -> bool:
         """Fused collectives are pending only where this is false, so no peer is held up."""
-        trains = threading.current_thread() is (self._thread or threading.main_thread())
-        if not trains or self._is_ending or self.holds:
+        trainer = self._thread if self._thread.is_alive() else threading.main_thread()
+        if threading.current_thread() is not trainer or self._is_ending or self.holds:
             return False
         return (
             self._is_on()
@@ -120,23 +120,25 @@ class Steps:
             self._expected.clear()
             self._has_trained = self._has_synced = self._at_once = False
             self._habit = 0
-        self._expected.add(optimizer)
+        self._expected[id(optimizer)] = optimizer
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         self._ended_in_optimizer = False
-        if optimizer in self._stepped:
-            self._expected = weakref.WeakSet(self._stepped)
+        if id(optimizer) in self._stepped:
+            self._expected = _Optimizers(self._stepped)
             self._at_once |= self._is_due and not self._open_batches()
             self._forget_due()
             self._is_late = True
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
-        if self._ended_in_optimizer or optimizer in self._stepped or not _is_on_xla(optimizer):
+        if self._ended_in_optimizer or id(optimizer) in self._stepped or not _is_on_xla(optimizer):
             return
-        self._thread = threading.current_thread()
+        if not autograd.in_backward():  # A gradient's hook runs on one of autograd's threads.
+            self._thread = threading.current_thread()
         self._has_trained, self._early_seed = True, None
-        self._stepped.add(optimizer)
-        if self._is_due or any(x not in self._stepped and _is_on_xla(x) for x in self._expected):
+        self._stepped[id(optimizer)] = optimizer
+        awaited = (x for x in self._expected.values() if id(x) not in self._stepped)
+        if self._is_due or any(map(_is_on_xla, awaited)):
             return
         self._habit, self._has_synced = self._habit + 1 if self._has_synced else 0, False
         self._training_data = {id(batches._dataset) for batches in self._batches}
@@ -170,7 +172,7 @@ class Steps:
 
     def before_seed(self) -> None:
         """The seed is about to be saved or set, and a step's end changes it."""
-        if self._is_due and not self._habit:
+        if self._is_due and self._habit < _HABIT:
             self._end(is_early=True)
 
     def before_read(self, tensors: Any) -> None:
