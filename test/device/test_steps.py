@@ -265,6 +265,15 @@ def test_a_seed_gives_the_same_draw_after_any_step(rank, world, syncs):
     assert draw() == draw()
 
 
+@on_shared_ranks(2)
+def test_a_seed_outlasts_the_fetch_of_a_batch(rank, world):
+    batches, draws = iter(loader()), set()
+    for _ in range(3):
+        torch.manual_seed(5)
+        draws.add(torch.rand_like(next(batches).to("xla")).sum().item())
+    assert len(draws) == 1
+
+
 @on_ranks(1)
 def test_optimizers_that_step_in_the_backward_pass(rank, world):
     def steps(model, batches):

@@ -27,6 +27,8 @@ _REPORTS = "Raises the error of a launch that the device refused"
 def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
     scheduler, seeds = (rank := current_rank()).scheduler, rank.seeds
     next_seed = rank.steps.begin_end()
+    if rank.steps.is_ending:  # A seed that is set just before a batch is fetched is that batch's.
+        next_seed = seeds.just_given()
     follower.before_use()
     seeds.restore_base()
     token = scheduler.launch(original, *args, **kwargs)

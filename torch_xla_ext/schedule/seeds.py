@@ -32,6 +32,7 @@ class Seeds:
         self.initial = 101  # The last seed that the program set. torch_xla begins with this one.
         self._base: int | None = None  # The true base seed, while a cut has replaced it.
         self._undrawn: int | None = None  # The running seed, when it was last known to be uncut.
+        self._given_at: int | None = None  # The count of tensors, when a seed was last given.
         # For draws on which ranks must agree, as DTensor's. Other draws and steps leave it alone.
         self.shared: int | None = None
         self.first_shared: int | None = None  # The one on which they agreed, once they have.
@@ -73,6 +74,11 @@ class Seeds:
 
     def seed(self, seed: int) -> None:
         self.set_state(State(seed, seed, seed, self.first_shared is not None))
+        self._given_at = xla.tensors_made()
+
+    def just_given(self) -> int | None:
+        """The seed, if the program has set it and has traced nothing since."""
+        return xla.get_seed("") if self._given_at == xla.tensors_made() else None
 
     def draw(self) -> int:
         """A seed for a generator on the host. It counts as one of the device's draws."""

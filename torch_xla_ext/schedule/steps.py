@@ -39,7 +39,7 @@ class Steps:
         self.holds = 0  # Open blocks of `torch_xla.compile`, which end their own steps.
         self.after_end: Callable[[], None] = lambda: None
         self._ends = 0
-        self._is_due = self._is_ending = False
+        self._is_due = self.is_ending = False
         self._module_hook: Any = None
         # The optimizers that a step waits for, which are those that were made together.
         self._expected, self._stepped = _Optimizers(), _Optimizers()
@@ -68,7 +68,7 @@ class Steps:
     def may_launch(self) -> bool:
         """Fused collectives are pending only where this is false, so no peer is held up."""
         trainer = self._thread if self._thread.is_alive() else threading.main_thread()
-        if threading.current_thread() is not trainer or self._is_ending or self.holds:
+        if threading.current_thread() is not trainer or self.is_ending or self.holds:
             return False
         return (
             self._is_on()
@@ -80,13 +80,13 @@ class Steps:
     def _end(self, *, is_early: bool) -> None:
         """An end `is_early` if the loop's own `sync()` may yet follow it."""
         if self.may_launch():
-            self._is_ending = True
+            self.is_ending = True
             try:
                 # This may be inside a kernel, and the step's closures are ordinary code.
                 with autograd.set_excluded(autograd.DispatchKey.Functionalize, False):
                     torch_xla.sync(reset_scope=False)  # A profiler's scope may be open.
             finally:
-                self._is_ending = False
+                self.is_ending = False
             self._early_seed = xla.get_seed("") if is_early else None
 
     def begin_end(self) -> int | None:
@@ -96,11 +96,11 @@ class Steps:
         seed, self._early_seed = self._early_seed, None
         self._ends += 1
         self._forget_due()
-        if not self._is_ending:
+        if not self.is_ending:
             self._has_synced = self._ended_in_optimizer = True
             self._at_once = False
         return (
-            seed if seed is not None and not self._is_ending and seed == xla.get_seed("") else None
+            seed if seed is not None and not self.is_ending and seed == xla.get_seed("") else None
         )
 
     def _forget_due(self) -> None:
