@@ -167,7 +167,7 @@ def test_accelerates_state_holds_the_seed_of_dtensors(rank, world):
     torch.manual_seed(rank)
     accelerator.load_state(shared_dir() / "state")
     assert [replicated(mesh), draw()] == later
-    path = shared_dir() / "state" / f"dtensor_seed_{rank}.json"
+    path = shared_dir() / "state" / f"dtensor_seed_{accelerator.process_index}.json"
     saved = json.loads(path.read_text())
     assert saved["version"] == 1
     path.write_text(json.dumps(saved | {"version": 2}))
