@@ -30,6 +30,7 @@ from torch_xla_ext.schedule.rank import current_rank, give_each_device_a_rank
 # After a failure: how long the other ranks get to raise and save, and then to obey SIGTERM.
 _GRACE_SECONDS = 10.0
 _TERMINATE_SECONDS = 10.0
+_DYING_SECONDS = 2.0
 
 
 class RankTraceback(Exception):
@@ -98,12 +99,16 @@ class _Process:
 
     def listen(self) -> None:
         is_alive = self.process.is_alive()
-        with contextlib.suppress(EOFError, ConnectionError):
+        try:
             while self.outcome is None and self.pipe.poll():
                 if isinstance(news := self.pipe.recv(), int):
                     self.name = f"rank {news}"
                 else:
                     self.outcome = news
+        except (EOFError, ConnectionError):
+            # A dying process closes its sockets first, so a peer may already have reported it.
+            self.process.join(_DYING_SECONDS)
+            is_alive = self.process.is_alive()
         if self.outcome is None and not is_alive:
             code = self.process.exitcode
             how = (

@@ -32,6 +32,7 @@ def _training_step(original: Callable[..., Any], self: Any, *args: Any, **kwargs
     "transformers.training_args:logger.addFilter",
     when.ACCELERATE,
     "Drops a warning that takes an xlax group for a DDP job that was launched wrongly",
+    "filter",
     how=hook,
     on_import=True,
 )
