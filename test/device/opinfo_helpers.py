@@ -206,7 +206,9 @@ def _judge(op, dtype, calls, announce):
     for label, (function, arguments) in calls.items():
         announce([label])
         try:
-            expected = outcome(function, arguments, "cpu")
+            # On some processors, oneDNN's GELU of an infinity is NaN, where torch's own is right.
+            with torch.backends.mkldnn.flags(enabled=not op.name.endswith("gelu")):
+                expected = outcome(function, arguments, "cpu")
             exact = outcome(function, arguments, "cpu", widen=True) if dtype in HALVES else None
         except Exception:
             yield label, "untried", "the CPU refuses it"

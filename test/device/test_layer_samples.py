@@ -42,6 +42,4 @@ def test_optimizers():
 
 @pytest.mark.slow
 def test_compiled_layers():
-    # On some processors, oneDNN's GELU of an infinity is NaN, and torch's own is infinite.
-    with torch.backends.mkldnn.flags(enabled=False):
-        check(layer_helpers.compiled(COMPILED), count=2)
+    check(layer_helpers.compiled(COMPILED), count=2)
