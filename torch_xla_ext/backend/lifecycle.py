@@ -85,7 +85,7 @@ class _Engines:
             return
         reason = "".join(traceback.format_exception_only(error)).strip()[:2000]
         for engine in self.open:
-            me = engine.members.ranks[engine.members.rank]
+            me = engine.members.global_rank
             engine.guard.pronounce(Verdict(f"rank {me} exited after it raised {reason}", [me]))
 
     def _end(self, error: BaseException | None) -> None:

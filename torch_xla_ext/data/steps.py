@@ -56,12 +56,8 @@ class Steps:
         """This rank's batch, once it is uploaded, and all ranks' without their data."""
 
         def wait() -> Any:
-            ends = current_rank().steps
-            ends.holds += 1  # A DataLoader that is read in this thread would end the step.
-            try:
+            with current_rank().steps.held():  # A DataLoader in this thread would end the step.
                 local = fetch()
-            finally:
-                ends.holds -= 1
             if local and local.upload:
                 local.upload.result()  # So that the other ranks hear of an error.
             return local

@@ -86,13 +86,8 @@ def _device_loader_asks(original: _Original) -> Any:
 
 @contextlib.contextmanager
 def _held(make_block: Callable[[], Any]) -> Iterator[None]:
-    steps = current_rank().steps
-    with make_block():
-        steps.holds += 1
-        try:
-            yield
-        finally:
-            steps.holds -= 1
+    with make_block(), current_rank().steps.held():
+        yield
 
 
 @patch(

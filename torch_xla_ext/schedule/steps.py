@@ -4,10 +4,11 @@ Once the optimizers have stepped, the end is *due*. It is put off until the next
 that the rest of the loop's body joins the same graph and a `sync()` there can take its place.
 """
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Steps:
         self._scheduler = scheduler
         self._thread = threading.main_thread()  # Until an optimizer steps on another.
         self._auto_sync = True
-        self.holds = 0  # Open blocks of `torch_xla.compile`, which end their own steps.
+        self._holds = 0
         self.after_end: Callable[[], None] = lambda: None
         self._ends = 0
         self._is_due = self.is_ending = False
@@ -58,7 +59,16 @@ class Steps:
 
     def _after_fork(self) -> None:
         """A DataLoader's worker must not touch the runtime that it has inherited."""
-        self.holds += xla.runtime_started()
+        self._holds += xla.runtime_started()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """No step ends by itself in this block, whose caller ends them."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
 
     def _is_on(self) -> bool:
         if engine := getattr(dist.group.WORLD, "engine", None):
@@ -68,7 +78,7 @@ class Steps:
     def may_launch(self) -> bool:
         """Fused collectives are pending only where this is false, so no peer is held up."""
         trainer = self._thread if self._thread.is_alive() else threading.main_thread()
-        if threading.current_thread() is not trainer or self.is_ending or self.holds:
+        if threading.current_thread() is not trainer or self.is_ending or self._holds:
             return False
         return (
             self._is_on()

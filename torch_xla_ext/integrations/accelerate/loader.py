@@ -87,8 +87,7 @@ class _Loader(MpDeviceLoaderWrapper):
                 torch_xla.sync()
                 # No step may end among the batches that accelerate takes for one. That would draw
                 # another seed at a pass's first batch, where a resumed run must not.
-                holding = replaced(steps, "holds", steps.holds + 1)
-                with holding, replaced(inner, "base_dataloader", ahead):
+                with steps.held(), replaced(inner, "base_dataloader", ahead):
                     batch = next(batches, _END)
                 if batch is _END:
                     break
