@@ -45,7 +45,7 @@ Buffer::Buffer(Shape shape, int device, std::shared_ptr<const void> memory)
 
 Buffer::~Buffer() {
   if (allocated_) allocations->Add(device, -static_cast<int64_t>(shape.bytes));
-  Queue::Get().ReleaseBuffer(id, shape.bytes);
+  Queue::Of(device).ReleaseBuffer(id, shape.bytes);
 }
 
 void Buffer::Allocate() {

@@ -91,10 +91,7 @@ PYBIND11_MODULE(_bridge, m) {
                self.outputs.at(row).at(i)->SetData(reinterpret_cast<const void*>(addresses[i]));
              }
            })
-      .def(
-          "finish",
-          [](Job& self, Failure failure) { Queue::Get().Finish(self, std::move(failure)); },
-          py::call_guard<py::gil_scoped_release>());
+      .def("finish", Queue::Finish, py::call_guard<py::gil_scoped_release>());
 
   py::class_<Errands>(m, "Errands")
       .def_readonly("job", &Errands::job)
@@ -102,9 +99,11 @@ PYBIND11_MODULE(_bridge, m) {
       .def_readonly("released_programs", &Errands::released_programs);
 
   m.def(
-      "next_errands", [] { return Queue::Get().Next(); }, py::call_guard<py::gil_scoped_release>());
+      "next_errands", [](int device) { return Queue::Of(device).Next(); },
+      py::call_guard<py::gil_scoped_release>());
   m.def("set_memory_limit", SetMemoryLimit);
-  m.def("close", [] { Queue::Get().Close(); });
+  m.def("open", Queue::Open);
+  m.def("close", Queue::CloseAll);
 }
 
 }  // namespace multicpu

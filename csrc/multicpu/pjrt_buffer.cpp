@@ -37,7 +37,7 @@ void BufferFromHost(Upload& upload) {
   for (int64_t size : shape.dims) shape.bytes *= size;
   PJRT_Device* device = upload.memory ? upload.memory->device : upload.device;
   RequireRoom(device->local_index, shape.bytes, "An upload");
-  Queue::Get().WaitForRoom();
+  Queue::Of(device->local_index).WaitForRoom();
 
   auto done_with_host = std::make_shared<Event>();
   std::shared_ptr<const void> memory;

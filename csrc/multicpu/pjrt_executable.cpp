@@ -47,7 +47,7 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& call) {
     }
     if (call.device_complete_events) call.device_complete_events[row] = new PJRT_Event{job->done};
   }
-  Queue::Get().Push(std::move(job));
+  Queue::Of(DeviceOf(call, 0)->local_index).Push(std::move(job));
 }
 
 }  // namespace

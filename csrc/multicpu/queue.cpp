@@ -14,15 +14,16 @@ constexpr size_t kMaxQueuedJobs = 32;
 constexpr size_t kWakeAtBytes = 32 << 20;
 constexpr size_t kWakeAtCount = 4096;
 
+// Never freed: torch_xla drops buffers from static destructors.
+auto& queues = *new std::deque<Queue>;
+
 }  // namespace
 
-Program::~Program() { Queue::Get().ReleaseProgram(id); }
+Program::~Program() { Queue::ReleaseProgram(id); }
 
-Queue& Queue::Get() {
-  // Never freed: torch_xla drops buffers from static destructors.
-  static auto* queue = new Queue;
-  return *queue;
-}
+void Queue::Open(size_t count) { queues.resize(count); }
+
+Queue& Queue::Of(int device) { return queues[queues.size() == 1 ? 0 : device]; }
 
 void Queue::Push(std::shared_ptr<Job> job) {
   std::unique_lock lock(mutex_);
@@ -49,8 +50,10 @@ void Queue::ReleaseBuffer(uint64_t id, size_t bytes) {
 }
 
 void Queue::ReleaseProgram(uint64_t id) {
-  std::lock_guard lock(mutex_);
-  released_.released_programs.push_back(id);
+  for (Queue& queue : queues) {
+    std::lock_guard lock(queue.mutex_);
+    queue.released_.released_programs.push_back(id);
+  }
 }
 
 void Queue::WaitForRoom() {
@@ -95,10 +98,12 @@ void Queue::Finish(Job& job, Failure failure) {
   job.done->Complete(std::move(failure));
 }
 
-void Queue::Close() {
-  std::lock_guard lock(mutex_);
-  closed_ = true;
-  has_errands_.notify_one();
+void Queue::CloseAll() {
+  for (Queue& queue : queues) {
+    std::lock_guard lock(queue.mutex_);
+    queue.closed_ = true;
+    queue.has_errands_.notify_one();
+  }
 }
 
 }  // namespace multicpu

@@ -41,23 +41,25 @@ struct Errands {
   std::vector<uint64_t> released_programs;
 };
 
-// Passes jobs from torch_xla's threads, which must never wait for the GIL, to the one Python
+// Passes jobs from torch_xla's threads, which must never wait for the GIL, to one Python
 // worker, in order.
 class Queue {
  public:
-  static Queue& Get();
+  // Called once, before any other use. The local devices share one queue, or have one each.
+  static void Open(size_t count);
+  static Queue& Of(int device);
+  static void ReleaseProgram(uint64_t id);
+  static void Finish(Job& job, Failure failure);
+  // Later jobs fail at once.
+  static void CloseAll();
 
   void Push(std::shared_ptr<Job> job);
   void ReleaseBuffer(uint64_t id, size_t bytes);
-  void ReleaseProgram(uint64_t id);
   // Holds the host back while it is far ahead of the device, so that uploads do not pile up.
   void WaitForRoom();
 
   // For the worker. Returns nothing once the queue is closed and empty.
   std::optional<Errands> Next();
-  void Finish(Job& job, Failure failure);
-  // Later jobs fail at once.
-  void Close();
 
  private:
   std::mutex mutex_;

@@ -6,6 +6,7 @@ import json
 import os
 import select
 import socket
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from torch_xla_ext.multicpu.layout import Layout
 
 START_SECONDS = 600.0
 _Address = tuple[str, int]
+_listening = threading.Lock()  # Gloo's listener is told by being the only new one.
 
 
 def _tcp_sockets() -> Iterator[socket.socket]:
@@ -48,9 +50,12 @@ class Cluster:
     Rank 0 hosts jaxlib's key-value service, through which Gloo connects each group of devices on
     first use. Its client never calls `connect()`: a connected one aborts the process when a peer
     dies. Any thread may call `sever` and `has_left`; after start-up the rest belongs to the worker.
+
+    Each core of a process is a member of its own. `siblings` collects those of this process.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, siblings: list["Cluster"]) -> None:
+        self._siblings, self._cores = siblings, layout.cores
         self.rank, self.process, self._size = layout.rank, layout.process, layout.processes
         self._deadline = time.monotonic() + START_SECONDS
         self._met: set[str] = set()
@@ -67,11 +72,13 @@ class Cluster:
             host = self._join_across_hosts(store)
 
         self.host = host
-        # Nobody accepts on this socket. A connection to it is reset when this process leaves.
-        self._presence = addresses.listen(host)
-        before = _listening_addresses()
-        self.collectives = _jax.make_gloo_tcp_collectives(self.client, hostname=host)
-        gloo = sorted(_listening_addresses() - before)
+        with _listening:
+            # Nobody accepts on this socket. A connection to it is reset when this process leaves.
+            self._presence = addresses.listen(host)
+            before = _listening_addresses()
+            self.collectives = _jax.make_gloo_tcp_collectives(self.client, hostname=host)
+            gloo = sorted(_listening_addresses() - before)
+        siblings.append(self)
         cards = self.exchange("process", [self.rank, self._presence.getsockname()[:2], gloo])
         self.ranks: list[int] = [rank for rank, _, _ in cards]  # That of each process.
         self._presences = [tuple(presence) for _, presence, _ in cards]
@@ -120,8 +127,9 @@ class Cluster:
     def _check_deadline(self, rank: int) -> None:
         if time.monotonic() > self._deadline:
             raise TimeoutError(
-                f"Process {rank} of {self._size} did not start its MULTICPU device within "
-                f"{START_SECONDS:.0f} s; every process of the job must use the device."
+                f"Process {rank // self._cores} of {self._size // self._cores} did not start its "
+                f"MULTICPU device within {START_SECONDS:.0f} s; every process of the job must use "
+                "the device."
             )
 
     def _poll(self, key: str) -> str | None:
@@ -141,6 +149,10 @@ class Cluster:
                 self._check_deadline(rank)
             cards.update([json.loads(text)])
         return [cards[process] for process in range(self._size)]
+
+    def host_process(self, peer: int) -> int:
+        """The launcher's number for the process that holds this member."""
+        return self.ranks[peer] // self._cores
 
     def has_left(self, peer: int, wait: float = 0) -> bool:
         """Whether that process has ended, or has severed its connections."""
@@ -167,7 +179,7 @@ class Cluster:
                 if self.severed:
                     raise ConnectionError(self.severed)
                 if self.has_left(peer):
-                    rank = self.ranks[peer]
+                    rank = self.host_process(peer)
                     raise ConnectionError(f"process {rank} left before it joined the collective")
         self._met.add(name)
 
@@ -175,10 +187,12 @@ class Cluster:
         """Shut the device's Gloo connections, and no others: collectives on them then fail.
 
         A stuck collective has no timeout, and only a dead process's neighbours notice it. Each
-        process that fails severs in turn, so the failure reaches all of them.
+        process that fails severs in turn, so the failure reaches all of them. Nothing tells which
+        core a socket belongs to, so the cores of a process fail together.
         """
-        self.severed = self.severed or reason
-        self._presence.close()
+        for core in self._siblings:
+            core.severed = core.severed or reason
+            core._presence.close()
         for sock in _tcp_sockets():
             with contextlib.suppress(OSError):  # Not connected.
                 if {sock.getsockname()[:2], sock.getpeername()[:2]} & self._gloo_listeners:
@@ -186,7 +200,8 @@ class Cluster:
 
     def leave(self, linger: float) -> None:
         """Process 0 stays up to `linger` seconds for peers that have yet to connect a group."""
-        self._presence.close()
+        for core in self._siblings:
+            core._presence.close()
         if self.rank != 0:
             return
         self.sever("process 0 is exiting")

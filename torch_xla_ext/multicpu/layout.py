@@ -17,14 +17,49 @@ class Layout:
     # On one host, the same in all processes of a job and different in any other running job.
     job: str
     strict: bool
+    # How many places share this one's process, and which of them it is.
+    cores: int = 1
+    core: int = 0
+
+    def of_each_core(self) -> list["Layout"]:
+        """A place for each device, as if it had a process to itself.
+
+        A jaxlib client launches a collective on all its devices at once, so cores that launch on
+        their own need a client each.
+        """
+        cores = self.devices_per_process
+        return [
+            dataclasses.replace(
+                self,
+                rank=self.rank * cores + core,
+                process=self.process * cores + core,
+                processes=self.processes * cores,
+                devices_per_process=1,
+                cores=cores,
+                core=core,
+            )
+            for core in range(cores)
+        ]
 
 
 def _integer(name: str, default: int, minimum: int) -> int:
     return settings.integer(name, minimum, default=default)
 
 
+def cores_per_chip() -> int:
+    if (text := os.environ.get("MULTICPU_DEVICES_PER_PROCESS") or "1") not in ("1", "2"):
+        raise ValueError(
+            f"MULTICPU_DEVICES_PER_PROCESS must be 1, or 2 as on a TPU v2 or v3, but is {text!r}."
+        )
+    return int(text)
+
+
 def host_device_count(default: int) -> int:
-    return _integer("CPU_NUM_DEVICES", default, 1)
+    if (devices := _integer("CPU_NUM_DEVICES", default, 1)) % cores_per_chip():
+        raise ValueError(
+            f"CPU_NUM_DEVICES must be even with MULTICPU_DEVICES_PER_PROCESS=2, but is {devices}."
+        )
+    return devices
 
 
 def memory_limit() -> int:
@@ -62,13 +97,15 @@ def from_environment() -> Layout:
         one_host, port = True, None
     if rank >= processes:
         raise ValueError(f"RANK must be below WORLD_SIZE ({processes}), but is {rank}.")
-    devices = host_device_count(default=on_this_host)
-    if devices % on_this_host:
+    fewest = on_this_host * cores_per_chip()
+    if (devices := host_device_count(default=fewest)) % fewest:
         raise ValueError(
             f"CPU_NUM_DEVICES is {devices}, which does not split evenly over this host's "
-            f"{on_this_host} processes; set it to a multiple of {on_this_host}, or unset it."
+            f"{on_this_host} processes; set it to a multiple of {fewest}, or unset it."
         )
     job = f"port-{port}" if port else f"parent-{os.getppid()}-{os.environ.get('MASTER_PORT')}"
+    if processes == 1:
+        job = f"process-{os.getpid()}"
     # A TPU's runtime numbers the processes by where their chips lie, not as the launcher does.
     process = (rank + 1) % processes if (strict := is_strict()) else rank
     devices //= on_this_host

@@ -20,7 +20,7 @@ class MultiCpuPlugin(plugins.DevicePlugin):
         return _bridge.__file__
 
     def physical_chip_count(self) -> int:
-        return layout.host_device_count(default=2)
+        return layout.host_device_count(default=2) // layout.cores_per_chip()
 
     def host_index(self) -> int:
         return int(os.environ.get("GROUP_RANK", 0))
@@ -28,7 +28,7 @@ class MultiCpuPlugin(plugins.DevicePlugin):
     def configure_single_process(self) -> None:
         # torch_xla also calls this for a torchrun job with one process on each host.
         if "RANK" not in os.environ:
-            os.environ["CPU_NUM_DEVICES"] = "1"
+            os.environ["CPU_NUM_DEVICES"] = str(layout.cores_per_chip())
 
     def launches_alone(self) -> bool | None:
         """Whether a subgroup needs no other device. A strict device leaves that to a probe."""
@@ -37,7 +37,8 @@ class MultiCpuPlugin(plugins.DevicePlugin):
     def abort_collectives(self, reason: str) -> bool:
         """Make running and later collectives fail, which frees a stalled device.
 
-        A TPU cannot, so a strict device does nothing and returns false.
+        It strikes all devices of the process. A TPU cannot cancel a program, so a strict device
+        does nothing and returns false.
         """
         from torch_xla_ext.multicpu import runtime
 

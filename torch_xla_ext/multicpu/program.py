@@ -52,65 +52,76 @@ def _without_tpu_options(options: bytes) -> bytes:
 
 
 class Program:
-    """The bridge reads `id`, `optimized_module`, `outputs`, `temporary_bytes` and `donated`.
+    """The bridge reads `id`, `optimized_module`, `outputs`, `temporary_bytes` and `donated`."""
 
-    The compiling thread makes it, and only the worker uses it afterwards.
-    """
-
-    def __init__(self, client: Any, place: Layout, module: bytes, options: bytes) -> None:
-        self.id = next(_ids)
-        self._client = client
+    def __init__(self, module: bytes, options: bytes, replicas: int) -> None:
+        self.id, self.module = next(_ids), module
         self._options = _without_tpu_options(options)
         _dump(module, self.id)
         self._stablehlo = translate.to_stablehlo(module)
-        devices = client.devices()
-        spmd = _jax.CompileOptions.ParseFromString(options).num_partitions > 1
-        groups = [] if spmd else translate.replica_groups(module, len(devices))
-        # A program without collectives is compiled for one device, so that each runs it alone.
-        self._alone = not spmd and not groups
-        self._executables: dict[int | None, Any] = {}
+        self.spmd = _jax.CompileOptions.ParseFromString(options).num_partitions > 1
+        self.groups = [] if self.spmd else translate.replica_groups(module, replicas)
 
-        self.conduct: Conduct | None = None
-        if place.strict and groups:
-            owners = [device.process_index for device in devices]
-            self.conduct = Conduct.of(module, owners, place.process, place.rank)
+    def compile(self, client: Any, only: Any | None) -> Any:
+        """For one device, or for all devices of the job."""
+        options = _jax.CompileOptions.ParseFromString(self._options)
+        options.env_option_overrides = [*options.env_option_overrides, _KEEP_NAN]
+        if only:
+            options.num_replicas = 1
+            options.device_assignment = _jax.DeviceAssignment.create(np.array([[only.id]]))
+        devices = [only] if only else client.devices()
+        return client.compile_and_load(self._stablehlo, devices, options)
 
-        # Whom to wait for before the first run: the name of a meeting, and its processes.
-        self.cliques: dict[str, list[int]] = {}
-        for group in groups:
-            processes = sorted({devices[replica].process_index for replica in group})
-            if client.process_index() in processes:
-                self.cliques[",".join(map(str, group))] = processes
-
-        first = self._compile(0 if self._alone else None)
+    def describe(self, placed: "Placed") -> None:
+        """Compile it for that client, and note what the bridge needs."""
+        first = placed.compiled(placed.place.core)
         optimized = first.hlo_modules()[0].as_serialized_hlo_module_proto()
-        if spmd and (made := translate.replica_groups(optimized, 1)):
+        if self.spmd and (made := translate.replica_groups(optimized, 1)):
             name = hashlib.sha256(repr(made).encode()).hexdigest()
-            self.cliques[name] = sorted({device.process_index for device in devices})
+            placed.cliques[name] = list(range(placed.place.processes))
         self.optimized_module = translate.with_config(optimized)
         self.outputs = _output_shapes(optimized)
         self.temporary_bytes = first.get_compiled_memory_stats().temp_size_in_bytes
         self.donated = translate.donated_arguments(optimized)
 
-    def _compile(self, only: int | None) -> Any:
-        options = _jax.CompileOptions.ParseFromString(self._options)
-        options.env_option_overrides = [*options.env_option_overrides, _KEEP_NAN]
-        devices = self._client.devices()
-        if only is not None:
-            devices = [self._client.local_devices()[only]]
-            options.num_replicas = 1
-            options.device_assignment = _jax.DeviceAssignment.create(np.array([[devices[0].id]]))
-        self._executables[only] = self._client.compile_and_load(self._stablehlo, devices, options)
-        return self._executables[only]
+
+class Placed:
+    """A program on one client. The compiling thread makes it, and then only the worker uses it."""
+
+    def __init__(self, program: Program, client: Any, place: Layout) -> None:
+        if program.spmd and place.cores > 1:
+            raise RuntimeError(
+                "With MULTICPU_DEVICES_PER_PROCESS=2, call xr.use_spmd() before the first use of "
+                "the device."
+            )
+        self._program, self._client, self.place = program, client, place
+        # A program without collectives is compiled for one device, so that each runs it alone.
+        self._alone = not program.spmd and not program.groups
+        self._executables: dict[int | None, Any] = {}
+        owners = [device.process_index for device in client.devices()]
+
+        self.conduct: Conduct | None = None
+        if place.strict and program.groups:
+            self.conduct = Conduct.of(program.module, owners, place.process, place.rank)
+
+        # Whom to wait for before the first run: the name of a meeting, and its processes.
+        self.cliques: dict[str, list[int]] = {}
+        for group in program.groups:
+            if place.process in (processes := sorted({owners[replica] for replica in group})):
+                self.cliques[",".join(map(str, group))] = processes
+
+    def compiled(self, device: int) -> Any:
+        if (key := device if self._alone else None) not in self._executables:
+            only = self._client.local_devices()[device - self.place.core] if self._alone else None
+            self._executables[key] = self._program.compile(self._client, only)
+        return self._executables[key]
 
     def executable(self, devices: list[int]) -> Any:
         """The executable for a launch on these local devices."""
-        if self._alone:
-            return self._executables.get(devices[0]) or self._compile(devices[0])
-        if len(devices) != self._client.local_device_count():
+        if not self._alone and len(devices) != self.place.devices_per_process:
             raise NotImplementedError(
                 "MULTICPU runs collectives with one device in each process, or under SPMD, but "
-                f"this process has {self._client.local_device_count()}; unset CPU_NUM_DEVICES or "
-                "start one process for each device."
+                f"this process has {self.place.devices_per_process}; unset CPU_NUM_DEVICES, start "
+                "one process for each device, or set MULTICPU_DEVICES_PER_PROCESS=2."
             )
-        return self._executables[None]
+        return self.compiled(devices[0])

@@ -26,7 +26,7 @@ def stand_by(worker: Worker, cluster: Cluster) -> None:
         if launch is None or launch is not worker.executing or not idle:
             continue
         peers = set().union(*launch.program.cliques.values()) - {cluster.process}
-        lost = sorted(cluster.ranks[peer] for peer in peers if cluster.has_left(peer))
+        lost = sorted(cluster.host_process(peer) for peer in peers if cluster.has_left(peer))
         if cluster.severed or lost:
             reason = cluster.severed or f"MULTICPU execution failed: process {lost[0]} has left"
             cluster.sever(reason)

@@ -1,4 +1,4 @@
-"""The one thread that runs the bridge's queue on jaxlib's XLA:CPU client."""
+"""The thread that runs one of the bridge's queues on an XLA:CPU client of jaxlib."""
 
 import threading
 from typing import Any
@@ -7,14 +7,15 @@ import numpy as np
 
 from torch_xla_ext.multicpu import _bridge, dtypes
 from torch_xla_ext.multicpu.cluster import Cluster
-from torch_xla_ext.multicpu.program import Program
+from torch_xla_ext.multicpu.layout import Layout
+from torch_xla_ext.multicpu.program import Placed
 from torch_xla_ext.multicpu.strict import Referee, RuleError
 
 
 class Launch:
     """A job that the worker has taken up."""
 
-    def __init__(self, job: _bridge.Job, program: Program) -> None:
+    def __init__(self, job: _bridge.Job, program: Placed) -> None:
         self.job, self.program = job, program
         self._finished = threading.Lock()
 
@@ -26,21 +27,21 @@ class Launch:
 
 
 class Worker:
-    """Owns every jaxlib array. Other threads only add to `programs`."""
+    """Owns every jaxlib array of its client. Other threads only add to `programs`."""
 
-    def __init__(self, client: Any, cluster: Cluster | None, referee: Referee | None) -> None:
-        self.programs: dict[int, Program] = {}
+    def __init__(self, client: Any, place: Layout, cluster: Cluster | None) -> None:
+        self.programs: dict[int, Placed] = {}
         self.executing: Launch | None = None  # Set while jaxlib runs a program with collectives.
         self.ended = threading.Event()
-        self._client = client
-        self._devices = client.local_devices()
-        self._cluster, self._referee = cluster, referee
+        self.client, self.place, self.cluster = client, place, cluster
+        self._devices = dict(enumerate(client.local_devices(), start=place.core))
+        self._referee = Referee(cluster) if cluster and place.strict else None
         self._arrays: dict[int, Any] = {}
 
     def serve(self) -> None:
         """Run the queue until it closes, or until another thread has taken over."""
         self.executing = None
-        while errands := _bridge.next_errands():
+        while errands := _bridge.next_errands(self.place.core):
             for buffer in errands.released_buffers:
                 self._arrays.pop(buffer, None)
             for program in errands.released_programs:
@@ -54,7 +55,7 @@ class Worker:
         self.ended.set()
 
     def _attempt(self, launch: Launch) -> str | None:
-        cluster = self._cluster if launch.program.cliques else None
+        cluster = self.cluster if launch.program.cliques else None
         failure = launch.job.refusal
         if failure is None and cluster and cluster.severed:
             failure = cluster.severed
@@ -72,17 +73,18 @@ class Worker:
 
     def _launch(self, launch: Launch) -> None:
         program, job = launch.program, launch.job
+        executable = program.executable(job.devices)
         referee, conduct = self._referee, program.conduct
         if referee and conduct:
             referee.announce(conduct)
         try:
             for name, processes in program.cliques.items():
-                if self._cluster:
-                    self._cluster.meet(name, processes)
+                if self.cluster:
+                    self.cluster.meet(name, processes)
             if referee and conduct:
                 referee.check()
             self.executing = launch if program.cliques else None
-            self._execute(program.executable(job.devices), job)
+            self._execute(executable, job)
         except RuleError:
             raise
         except Exception:
@@ -97,7 +99,7 @@ class Worker:
     def _upload(self, job: _bridge.Job, row: int, position: int) -> Any:
         memory, code, dims = job.upload(row, position)
         view = np.frombuffer(memory, dtypes.BY_CODE[code]).reshape(dims)
-        return self._client.buffer_from_pyval(view, self._devices[job.devices[row]])
+        return self.client.buffer_from_pyval(view, self._devices[job.devices[row]])
 
     def _execute(self, executable: Any, job: _bridge.Job) -> None:
         arrays = self._arrays
