@@ -61,12 +61,6 @@ std::vector<std::string> SplitFields(const std::string& message) {
   return fields;
 }
 
-Activity& Activity::Get() {
-  // Never freed: the watchdog may read it while the process exits.
-  static auto* activity = new Activity;
-  return *activity;
-}
-
 void Activity::Record(std::string call) {
   std::lock_guard lock(mutex_);
   calls_[recorded_++ % kKept] = std::move(call);
@@ -99,8 +93,12 @@ std::string Activity::Stack() {
   return now < fresh_until_ ? stack_ : "";
 }
 
-Beacon::Beacon(int listener, std::string token)
-    : listener_(listener), token_(std::move(token)), pid_(getpid()), thread_([this] { Serve(); }) {}
+Beacon::Beacon(int listener, std::string token, std::shared_ptr<Activity> activity)
+    : listener_(listener),
+      token_(std::move(token)),
+      activity_(std::move(activity)),
+      pid_(getpid()),
+      thread_([this] { Serve(); }) {}
 
 void Beacon::Stop() {
   if (stopped_.exchange(true)) return;
@@ -159,7 +157,7 @@ std::string Beacon::Answer(const std::string& request) {
       std::lock_guard lock(mutex_);
       farewells_.push_back(fields[2]);
     }
-    Activity& activity = Activity::Get();
+    Activity& activity = *activity_;
     reply = token_ + '\0' + std::to_string(entered) + '\0' + std::to_string(activity.waiting) +
             '\0' + activity.History() + '\0' + Verdict() + '\0' + activity.Stack();
   }

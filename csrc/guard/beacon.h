@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -10,11 +11,9 @@
 
 namespace guard {
 
-// What this process is doing, across all of its groups. Any thread may use it.
+// What one rank is doing, across all of its groups. Any thread may use it.
 class Activity {
  public:
-  static Activity& Get();
-
   void Record(std::string call);
   // The last few calls, oldest first, one a line.
   std::string History();
@@ -46,7 +45,7 @@ class Activity {
 class Beacon {
  public:
   // Borrows a listening socket.
-  Beacon(int listener, std::string token);
+  Beacon(int listener, std::string token, std::shared_ptr<Activity> activity);
   ~Beacon() { Stop(); }
 
   void Stop();
@@ -64,6 +63,7 @@ class Beacon {
 
   const int listener_;
   const std::string token_;
+  const std::shared_ptr<Activity> activity_;
   const pid_t pid_;
   std::atomic<bool> stopped_{false};
   std::mutex mutex_;

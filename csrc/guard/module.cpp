@@ -11,13 +11,15 @@ namespace py = pybind11;
 namespace guard {
 
 PYBIND11_MODULE(_native, m) {
-  m.def("record", [](std::string call) { Activity::Get().Record(std::move(call)); });
-  m.def("add_waiting", [](int change) { Activity::Get().waiting += change; });
-  m.def("stack_is_wanted", [] { return Activity::Get().StackIsWanted(); });
-  m.def("show_stack", [](std::string stack) { Activity::Get().ShowStack(std::move(stack)); });
+  py::class_<Activity, std::shared_ptr<Activity>>(m, "Activity")
+      .def(py::init<>())
+      .def("record", &Activity::Record)
+      .def("add_waiting", [](Activity& self, int change) { self.waiting += change; })
+      .def("stack_is_wanted", &Activity::StackIsWanted)
+      .def("show_stack", &Activity::ShowStack);
 
   py::class_<Beacon>(m, "Beacon")
-      .def(py::init<int, std::string>())
+      .def(py::init<int, std::string, std::shared_ptr<Activity>>())
       .def("stop", &Beacon::Stop)
       .def("farewells", &Beacon::Farewells)
       .def("enter", [](Beacon& self, int64_t number) { self.entered = number; })
@@ -64,7 +66,8 @@ PYBIND11_MODULE(_native, m) {
       .def("release", &Link::Release);
 
   py::class_<Watchdog>(m, "Watchdog")
-      .def(py::init<std::vector<Address>, std::vector<int>, int, std::string>())
+      .def(py::init<std::vector<Address>, std::vector<int>, int, std::string,
+                    std::shared_ptr<Activity>>())
       .def("feed", &Watchdog::Feed)
       .def("stop", &Watchdog::Stop);
 }

@@ -19,12 +19,13 @@ double CpuSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
 }  // namespace
 
 Watchdog::Watchdog(std::vector<Address> beacons, std::vector<int> ranks, int own_rank,
-                   std::string token)
+                   std::string token, std::shared_ptr<Activity> activity)
     : state_(std::make_shared<State>()), pid_(getpid()) {
   state_->beacons = std::move(beacons);
   state_->ranks = std::move(ranks);
   state_->own_rank = own_rank;
   state_->token = std::move(token);
+  state_->activity = std::move(activity);
   std::thread([state = state_] { Watch(*state); }).detach();
 }
 
@@ -64,7 +65,7 @@ void Watchdog::Fire(const State& state) {
   for (size_t i = 0; i < statuses.size(); ++i) {
     if (state.ranks[i] == state.own_rank) {  // Its beacon has stopped if the process is exiting.
       statuses[i].state = Status::State::kAlive;
-      statuses[i].history = Activity::Get().History();
+      statuses[i].history = state.activity->History();
     }
     report << "  rank " << state.ranks[i] << ":";
     if (statuses[i].state == Status::State::kGone) report << " has exited or was killed";

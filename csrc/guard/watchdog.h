@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "beacon.h"
 #include "probe.h"
 
 namespace guard {
@@ -18,7 +19,8 @@ inline constexpr int kStalledExitCode = 70;
 // the GIL, so it works when a thread that holds the GIL is stuck on the device.
 class Watchdog {
  public:
-  Watchdog(std::vector<Address> beacons, std::vector<int> ranks, int own_rank, std::string token);
+  Watchdog(std::vector<Address> beacons, std::vector<int> ranks, int own_rank, std::string token,
+           std::shared_ptr<Activity> activity);
   ~Watchdog() { Stop(); }
 
   // Allows `seconds` until the next feeding. If the device is not known to be busy, only time in
@@ -32,6 +34,7 @@ class Watchdog {
     std::vector<int> ranks;
     int own_rank;
     std::string token;
+    std::shared_ptr<Activity> activity;
     std::mutex mutex;
     std::condition_variable wake;
     double seconds_left = 1e18;

@@ -173,7 +173,7 @@ def test_a_rank_that_waits_for_its_device_is_not_blamed(rank, world):
 
 def test_a_computation_that_keeps_the_gil_is_not_a_stall():
     def program():
-        watchdog = _native.Watchdog([], [], 0, "")
+        watchdog = _native.Watchdog([], [], 0, "", _native.Activity())
         watchdog.feed(1.0, False)
         end = time.monotonic() + 2
         while time.monotonic() < end:

@@ -22,7 +22,7 @@ from torch_xla_ext.backend.work import Work, wait_and_finish
 from torch_xla_ext.bootstrap import addresses, handshake
 from torch_xla_ext.errors import CollectiveArgumentError, CollectiveError, also_like, name_ranks
 from torch_xla_ext.guard.agreement import DIFFERENT, ISOLATED, LATE, NO_RUNTIME, Terms
-from torch_xla_ext.guard.calls import Call, call_site
+from torch_xla_ext.guard.calls import Call, Operands, call_site
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.hlo.lowering import ALL_TO_ALL
 from torch_xla_ext.options import Options
@@ -33,7 +33,15 @@ from torch_xla_ext.transport.device import Device, DeviceFlight
 from torch_xla_ext.transport.host import Host
 from torch_xla_ext.transport.messages import Messages
 from torch_xla_ext.transport.routing import Route, Router
-from torch_xla_ext.transport.transfer import OVER, Flight, FutureFlight, Local, Plan, Transfer
+from torch_xla_ext.transport.transfer import (
+    OVER,
+    Flight,
+    FutureFlight,
+    Local,
+    Plan,
+    Transfer,
+    shapes,
+)
 from torch_xla_ext.utils.futures import SerialExecutor, arrives, in_background
 
 log = logging.getLogger("torch_xla_ext")
@@ -82,7 +90,9 @@ class Engine:
         scheduler.has_unchecked |= not options.checks
         address = handshake.choose_address(store, rank, size)
         # A peer may be reading a traced result, which waits for this rank to launch its graph.
-        self.guard = Guard(store, label, rank, ranks, address, timeout, scheduler.flush_for_peer)
+        self.guard = Guard(
+            store, label, rank, ranks, address, timeout, scheduler.flush_for_peer, owner.activity
+        )
         self.finish = functools.partial(wait_and_finish, owner.failures, self.guard)
         self.router = Router(world, options.subgroups_on_device)
         listener = addresses.listen(address)
@@ -135,8 +145,10 @@ class Engine:
         except Exception as error:
             self.refuse(row.name, error, collective=row.lowering is not None)
         on_xla = transfer.on_xla
+        sizes = shapes(transfer.sources), shapes(transfer.targets)
+        operands = Operands(transfer.sources[0].dtype, *sizes, transfer.root)
         return Op(
-            Call(row.name, call_site(), detail, own),
+            Call(row.name, call_site(), detail, own, operands),
             Transfer._make((*transfer[:-2], row.lowering, row.on_host)),
             Flush.GRAPH if on_xla else Flush.NOTHING,
             routing.MESSAGE if row.lowering is None else None if on_xla else routing.CPU,

@@ -39,7 +39,7 @@ class StallMonitor(threading.Thread):
         peers = guard.peers
         self._rank, self.guard = rank, guard
         self._watchdog = _native.Watchdog(
-            peers.beacons, peers.ranks, peers.global_rank, peers.token
+            peers.beacons, peers.ranks, peers.global_rank, peers.token, rank.activity
         )
         self._stopped = threading.Event()
         self._waiting = False
@@ -91,7 +91,7 @@ class StallMonitor(threading.Thread):
 
     def _show_waiting(self, waiting: bool) -> None:
         """To its peers, a rank that waits for its device may be a victim and not just late."""
-        _native.add_waiting(waiting - self._waiting)
+        self._rank.activity.add_waiting(waiting - self._waiting)
         self._waiting = waiting
 
     def run(self) -> None:
@@ -102,8 +102,9 @@ class StallMonitor(threading.Thread):
 
     def _tick(self) -> bool:
         """Wait a moment. True once the monitor is stopped."""
-        if _native.stack_is_wanted():  # Not always: a frame that is held keeps its tensors alive.
-            _native.show_stack(stack_of(self.guard.thread).encode(errors="replace").decode())
+        activity = self._rank.activity
+        if activity.stack_is_wanted():  # Not always: a frame that is held keeps its tensors alive.
+            activity.show_stack(stack_of(self.guard.thread).encode(errors="replace").decode())
         self._rank.failures.tell_peers()  # The rank's own thread may be waiting for them.
         return self._stopped.wait(_TICK_SECONDS)
 

@@ -35,11 +35,21 @@ def stack_of(thread: threading.Thread, depth: int = 6) -> str:
     return "\n".join(f"  {c.co_filename}:{line} in {c.co_name}" for c, line in reversed(calls))
 
 
+class Operands(NamedTuple):
+    """A call's tensors, for the flight record."""
+
+    dtype: torch.dtype
+    inputs: tuple[tuple[int, ...], ...]  # Their shapes.
+    outputs: tuple[tuple[int, ...], ...]
+    peer: int | None  # The root, or the other end of a message, by its rank in the group.
+
+
 class Call(NamedTuple):
     name: str
     site: str
     detail: str = ""  # Must be equal on all ranks.
     own: str = ""  # Shown, but may differ.
+    operands: Operands | None = None
     # Its place among the group's collectives; 0 until it begins, and for a message.
     number: int = 0
 

@@ -57,9 +57,10 @@ class Guard:
         address: str,
         timeout: float,
         unblock: Callable[[], None],
+        activity: _native.Activity,
     ) -> None:
         """`unblock` does, on a waiting thread, what this rank may still owe a peer."""
-        self.label = label
+        self.label, self.activity = label, activity
         self._unblock = unblock
         self.timeout = timeout
         self.reported = False  # Whether a caller has been told that the group failed.
@@ -71,7 +72,7 @@ class Guard:
             store.set("token", secrets.token_hex(16))
         token = store.get("token").decode()
         self._listener = addresses.listen(address)
-        self._beacon = _native.Beacon(self._listener.fileno(), token)
+        self._beacon = _native.Beacon(self._listener.fileno(), token, activity)
         # Nothing closes a group that could not be made, and the beacon must end before its socket.
         weakref.finalize(self, self._beacon.stop)
         with addresses.listen(address) as listener:
@@ -120,7 +121,7 @@ class Guard:
         """Note the call in this rank's history. A collective comes back with its number."""
         if collective:
             call = Call(*call[:-1], self._advance(1))
-        _native.record(f"{self.label}#{call.number} {call}" if collective else str(call))
+        self.activity.record(f"{self.label}#{call.number} {call}" if collective else str(call))
         self.check(call)
         return call
 
@@ -169,7 +170,7 @@ class Guard:
         warn_at = min((self.timeout if patience else timeout) / 3, _LATEST_WARNING_SECONDS)
         gone: list[int] = []
         gone_at = 0.0
-        _native.add_waiting(1)
+        self.activity.add_waiting(1)
         try:
             while not ready(pause):
                 self.check(call)
@@ -201,7 +202,7 @@ class Guard:
                         if not call.number and len(gone) < len(suspects):
                             gone = []
         finally:
-            _native.add_waiting(-1)
+            self.activity.add_waiting(-1)
 
     def _warn(self, call: Call, suspects: Sequence[int], waited: float, timeout: float) -> None:
         statuses = self.peers.ask_all(min(ANSWER_SECONDS, timeout / 6))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext.guard import _native
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.schedule.completion import Completion
 from torch_xla_ext.schedule.failures import Failures
@@ -22,6 +23,7 @@ T = TypeVar("T")
 class Rank:
     def __init__(self) -> None:
         self.guards: list[Guard] = []  # Of its open groups that have other members.
+        self.activity = _native.Activity()
         self.failures = Failures(self._fail_refused)
         self.completion = Completion(self.failures)
         self.in_flight = InFlight(self.failures, self.completion)
