@@ -83,7 +83,7 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def save(generators: dict[str, Any]) -> Record:
+def save(generators: dict[str, Any] = _GLOBAL) -> Record:
     encoder = json.JSONEncoder(default=np.ndarray.tolist, separators=(",", ":"))
     return {name: encoder.encode(_get_state(each)) for name, each in generators.items()}
 
@@ -134,9 +134,9 @@ class Draws:
         is_own = self._seed is not None or self._repeat is not None
         with Generators(self._seed or 0).in_use() if is_own else turn():
             restore(_GLOBAL | self._private, self._repeat or {})
-            before, self.record = save(_GLOBAL), save(self._private)
+            before, self.record = save(), save(self._private)
             yield
-            self.record |= dict(sorted(before.items() - save(_GLOBAL).items()))
+            self.record |= dict(sorted(before.items() - save().items()))
 
     def later(self) -> Generators:
         """For all further draws, which must not depend on what the training loop draws."""

@@ -2,15 +2,11 @@
 
 import copy
 import itertools
-import pickle
-import random
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
+from torch_xla_ext.data import randomness
 from torch_xla_ext.schedule.rank import Rank, current_rank
 from torch_xla_ext.utils.prefetch import Prefetcher
 
@@ -18,10 +14,6 @@ _END = object()
 _DEPTH = 8
 # How long the end of a pass waits for a batch that is being loaded. A stream may never deliver it.
 _CLOSE_SECONDS = 5.0
-
-
-def _global_generators() -> bytes:
-    return pickle.dumps((torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()))
 
 
 def _latest_passes(_rank: Rank) -> weakref.WeakValueDictionary[Any, Generator[Any, None, None]]:
@@ -69,11 +61,11 @@ class PrefetchedLoader:
         try:
             for position in itertools.count():
                 # The second batch tells, as a sampler that only shuffles once draws for the first.
-                before = _global_generators() if position == 1 and self._threaded else None
+                before = randomness.save() if position == 1 and self._threaded else None
                 batch, self._state = next(prefetcher or loaded, (_END, self._state))
                 if batch is _END:
                     return
-                if before is not None and before == _global_generators():
+                if before is not None and before == randomness.save():
                     prefetcher = Prefetcher(loaded, _DEPTH)
                 yield batch
         finally:

@@ -116,13 +116,8 @@ def map_movable(batch: Any, change: Callable[[Any, Path], Any]) -> Any:
 
 def upload(batch: Any, send: Callable[[list[torch.Tensor]], Any]) -> Any:
     """Move a batch's plain CPU tensors with one call of `send`. Any thread may do this."""
-    plain: dict[int, torch.Tensor] = {}
-
-    def collect(leaf: Any, path: Path) -> Any:
-        is_plain = type(leaf) is torch.Tensor and leaf.is_cpu
-        return plain.setdefault(id(leaf), leaf) if is_plain else leaf
-
-    map_movable(batch, collect)
+    found = leaves(batch, children=_parts_of_batch).values()
+    plain = {id(leaf): leaf for leaf in found if type(leaf) is torch.Tensor and leaf.is_cpu}
     moved = dict(zip(plain, send(list(plain.values())), strict=True))
     return map_movable(batch, lambda leaf, _: moved.get(id(leaf), leaf))
 
