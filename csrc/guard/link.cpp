@@ -63,6 +63,11 @@ void Link::Receive() {
   }
 }
 
+bool Link::Poll() {
+  if (!HasMessage()) Receive();
+  return HasMessage();
+}
+
 Link::Progress Link::Advance(bool expected, double seconds) {
   auto spin_until = std::chrono::steady_clock::now() + kSpin;
   while (true) {

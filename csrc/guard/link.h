@@ -16,6 +16,8 @@ class Link {
   explicit Link(int socket) : socket_(socket) {}
 
   void Post(std::string_view message);
+  // Whether a message is here, without waiting for one.
+  bool Poll();
   // Goes on until all is sent and, if one is `expected`, a message is here. A signal ends it early.
   Progress Advance(bool expected, double seconds);
   // Removes the message that has come.

@@ -1,8 +1,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "agreement.h"
 #include "beacon.h"
-#include "link.h"
 #include "probe.h"
 #include "watchdog.h"
 
@@ -48,9 +48,9 @@ PYBIND11_MODULE(_native, m) {
   m.def("probe", probe, py::arg("beacons"), py::arg("token"), py::arg("verdict"),
         py::arg("seconds"), py::arg("farewell") = "");
 
-  auto advance = [](Link& self, bool expected, double seconds) {
+  auto advance = [](Agreement& self, double seconds) {
     PyThreadState* thread = PyEval_SaveThread();
-    Link::Progress progress = self.Advance(expected, seconds);
+    Link::Progress progress = self.Advance(seconds);
     PyEval_RestoreThread(thread);
     if (progress == Link::Progress::kBroken) {
       PyErr_SetString(PyExc_ConnectionError, self.failure().c_str());
@@ -58,12 +58,25 @@ PYBIND11_MODULE(_native, m) {
     }
     return progress == Link::Progress::kDone;
   };
-  py::class_<Link>(m, "Link")
-      .def(py::init<int>())
-      .def("post", &Link::Post)
+  auto vote = [advance](Agreement& self, std::string_view ballot, double seconds) -> py::object {
+    self.Vote(ballot);
+    return advance(self, seconds) ? py::object(py::bytes(self.result())) : py::none();
+  };
+  py::class_<Agreement::Wait>(m, "Wait")
+      .def_readonly("seconds", &Agreement::Wait::seconds)
+      .def_readonly("votes", &Agreement::Wait::votes);
+  py::class_<Agreement, std::shared_ptr<Agreement>>(m, "Agreement")
+      .def(py::init<int, int, Agreement::Steps>())
+      .def("vote", vote)
+      .def("gather", &Agreement::Gather)
       .def("advance", advance)
-      .def("take", [](Link& self) { return py::bytes(self.Take()); })
-      .def("release", &Link::Release);
+      .def("result", [](Agreement& self) { return py::bytes(self.result()); })
+      .def("waits", &Agreement::Waits)
+      .def("release", &Agreement::Release)
+      .def_property_readonly("messages_sent", &Agreement::messages_sent);
+  m.def("merge_ballots", [](std::string_view left, std::string_view right) {
+    return py::bytes(MergeBallots(left, right));
+  });
 
   py::class_<Watchdog>(m, "Watchdog")
       .def(py::init<std::vector<Address>, std::vector<int>, int, std::string,

@@ -1,7 +1,6 @@
 """`xlax bench` reports what it says it does. No test asserts a speed."""
 
 import json
-from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -58,8 +57,8 @@ def test_host_messages_grow_with_the_logarithm_of_the_ranks(rank, world, tmp_pat
     stored = (tmp_path / "store").stat().st_size
     for bits, group in groups.items():
         if rank < 2**bits:
-            links = group.engine.guard.links._links
-            links.update({peer: mock.Mock(wraps=link) for peer, link in links.items()})
+            agreement = group.engine.guard.links.agreement
+            before = agreement.messages_sent
             dist.barrier(group)
-            assert sum(link.post.call_count for link in links.values()) == bits
+            assert agreement.messages_sent - before == bits
     assert (tmp_path / "store").stat().st_size == stored

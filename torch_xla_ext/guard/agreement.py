@@ -15,8 +15,8 @@ from torch_xla_ext.errors import (
 )
 from torch_xla_ext.guard.calls import Call
 
-_BALLOT = struct.Struct("<16sqqIqqQ")
-_DISSENT, _BALANCED = bytes(16), bytes(8)
+_BALLOT = struct.Struct("<16sqqIqqQ")  # csrc/guard/agreement.cpp merges them.
+_DISSENT = bytes(16)
 
 # Flags in `Terms`.
 ISOLATED = 1  # Some rank cannot let the collective join its graph.
@@ -37,34 +37,23 @@ class Terms(NamedTuple):
 
 
 # In an all_to_all, how many elements this rank sends to each rank and expects from each.
-Splits = tuple[Sequence[int], Sequence[int]]
+Splits = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 @functools.lru_cache(4096)
-def _digest(name: str, detail: str) -> bytes:
-    return hashlib.blake2b(f"{name}/{detail}".encode(), digest_size=16).digest()
-
-
-def ballot(call: Call, terms: Terms, rank: int, splits: Splits | None) -> bytes:
+def ballot(name: str, detail: str, terms: Terms, rank: int, splits: Splits | None) -> bytes:
+    digest = hashlib.blake2b(f"{name}/{detail}".encode(), digest_size=16).digest()
     balance = 0
     # Each message is counted by its sender and by its receiver, so matching splits cancel out.
     for peer, (sent, expected) in enumerate(zip(*splits, strict=True)) if splits else ():
         balance ^= hash((rank, peer, sent)) ^ hash((peer, rank, expected))
-    return _BALLOT.pack(_digest(call.name, call.detail), *terms, balance % 2**64)
+    return _BALLOT.pack(digest, *terms, balance % 2**64)
 
 
 REFUSAL = _BALLOT.pack(_DISSENT, *Terms(), 0)
 
 
-def merge(left: bytes, right: bytes) -> bytes:
-    if left == right and left.endswith(_BALANCED):
-        return left
-    a, b = _BALLOT.unpack(left), _BALLOT.unpack(right)
-    digest = a[0] if a[0] == b[0] else _DISSENT
-    hashes = a[4] if a[4] == b[4] else DIFFERENT, a[5] if a[5] == b[5] else DIFFERENT
-    return _BALLOT.pack(digest, min(a[1], b[1]), max(a[2], b[2]), a[3] | b[3], *hashes, a[6] ^ b[6])
-
-
+@functools.lru_cache(4096)
 def outcome(merged: bytes) -> Terms | None:
     """None if the ranks disagree."""
     digest, *terms, balance = _BALLOT.unpack(merged)

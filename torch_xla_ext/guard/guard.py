@@ -3,7 +3,6 @@
 import functools
 import json
 import logging
-import operator
 import os
 import secrets
 import socket
@@ -26,6 +25,7 @@ from torch_xla_ext.guard.peers import ANSWER_SECONDS, Peers, Statuses, Verdict, 
 
 log = logging.getLogger("torch_xla_ext")
 
+_VOTE_SECONDS = 0.01  # A vote that takes longer goes on under the group's deadline.
 _SLICE_SECONDS = 0.1
 _PROBE_SECONDS = 1.0
 # A rank may finish a call and exit while its peers are still finishing the same call.
@@ -276,8 +276,8 @@ class Guard:
 
     def all_gather(self, value: Any, wait: Wait) -> list[Any]:
         """Every rank's JSON value. Only for rare events: the cost grows with the group."""
-        mine = json.dumps([self.peers.rank, value]).encode() + b"\n"
-        lines = self.links.combine(mine, operator.add, wait).splitlines()
+        self.links.agreement.gather(json.dumps([self.peers.rank, value]).encode() + b"\n")
+        lines = self.links.finish(wait).splitlines()
         return [each for _, each in sorted(map(json.loads, lines))]
 
     def share(self, call: Call, value: Any) -> list[Any]:
@@ -294,21 +294,31 @@ class Guard:
         timeout: float | None = None,
     ) -> Terms:
         """Return the settled terms once all ranks have made this same call, and none refuses."""
-        wait = functools.partial(self.wait, call, timeout=timeout)
         # No peer can have waited for this ballot since before this rank's last one.
         before, self._last_ballot = self._last_ballot, time.monotonic()
         if self._last_ballot - before > min(_PROBE_SECONDS, self.timeout / 3) / 2:
             terms = terms._replace(flags=terms.flags | LATE)
-        ballot = (
-            agreement.REFUSAL if refusal else agreement.ballot(call, terms, self.peers.rank, splits)
-        )
-        with self.watching(call):
+        ballot = agreement.REFUSAL
+        if not refusal:
+            ballot = agreement.ballot(call.name, call.detail, terms, self.peers.rank, splits)
+        try:
             while True:
-                if settled := agreement.outcome(self.links.combine(ballot, agreement.merge, wait)):
+                merged = self.links.agreement.vote(ballot, _VOTE_SECONDS)
+                if merged and (settled := agreement.outcome(merged)):
+                    return settled
+                wait = functools.partial(self.wait, call, timeout=timeout)
+                if settled := agreement.outcome(self.links.finish(wait)):
                     return settled
                 statements = self.all_gather(agreement.statement(call, splits, refusal), wait)
                 if not agreement.is_void(statements):
                     raise agreement.explain(statements, self.peers.ranks, self._where(call))
+        except BaseException as error:
+            self.fail(call, None, False, error)
+            raise
+
+    def waits(self) -> list[_native.Wait]:
+        """For each rank, what this one has waited in the agreements to which that one came last."""
+        return self.links.agreement.waits()
 
     def refuse(self, call: Call, reason: str) -> None:
         """Take part in the agreement only to say that this rank cannot make the call.
@@ -320,7 +330,8 @@ class Guard:
             while not ready(_SLICE_SECONDS):
                 self.check(call)
 
-        self.links.combine(agreement.REFUSAL, agreement.merge, wait)
+        self.links.agreement.vote(agreement.REFUSAL, 0)
+        self.links.finish(wait)
         statements = self.all_gather(agreement.statement(call, refusal=reason), wait)
         if agreement.is_void(statements):
             self._advance(-1)

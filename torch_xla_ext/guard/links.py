@@ -1,11 +1,10 @@
-"""Small all-reduces between the hosts' Python threads, in log2(ranks) steps.
+"""The sockets over which a group's ranks agree, in log2(ranks) steps that csrc/guard runs.
 
 Ranks agree before every collective, so this is on the hot path. A Gloo all-reduce passes through
 two more threads and takes several times as long, and its waits cannot be interrupted.
 """
 
 import contextlib
-import functools
 import socket
 from collections.abc import Callable, Sequence
 
@@ -38,37 +37,29 @@ class Links:
         token: str,
         seconds: float,
     ) -> None:
-        self._steps = steps(rank, len(endpoints))
-        self._links: dict[int, _native.Link] = {}
-        self._sockets: list[socket.socket] = []
-        peers = {peer for peer, _ in self._steps}
-        for peer in sorted(peer for peer in peers if peer < rank):
-            self._add(peer, addresses.dial(endpoints[peer], token, rank, seconds))
+        todo = steps(rank, len(endpoints))
+        peers = {peer for peer, _ in todo}
+        self._sockets = sockets = {
+            peer: addresses.dial(endpoints[peer], token, rank, seconds)
+            for peer in sorted(peers)
+            if peer < rank
+        }
         with contextlib.closing(addresses.callers(listener, token, seconds)) as callers:
-            while len(self._links) < len(peers):
+            while len(sockets) < len(peers):
                 sock, peer = next(callers)
-                self._add(peer, sock)
+                sockets[peer] = sock
+        for sock in sockets.values():
+            sock.setblocking(False)
+        self.agreement = _native.Agreement(
+            rank, len(endpoints), [(sockets[peer].fileno(), action) for peer, action in todo]
+        )
 
-    def _add(self, peer: int, sock: socket.socket) -> None:
-        sock.setblocking(False)
-        self._sockets.append(sock)
-        self._links[peer] = _native.Link(sock.fileno())
-
-    def combine(self, value: bytes, merge: Callable[[bytes, bytes], bytes], wait: Wait) -> bytes:
-        """All ranks' values, each merged once, in an order that differs by rank."""
-        for peer, action in self._steps:
-            link = self._links[peer]
-            if action in ("send", "swap"):
-                link.post(value)
-            wait(functools.partial(link.advance, action != "send"))
-            if action == "take":
-                value = link.take()
-            elif action != "send":
-                value = merge(value, link.take())
-        return value
+    def finish(self, wait: Wait) -> bytes:
+        """The result of the exchange that has begun."""
+        wait(self.agreement.advance)
+        return self.agreement.result()
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.release()
-        for sock in self._sockets:
+        self.agreement.release()
+        for sock in self._sockets.values():
             sock.close()
