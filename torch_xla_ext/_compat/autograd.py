@@ -23,6 +23,7 @@ set_excluded = torch._C._SetExcludeDispatchKeyGuard
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # Views share it.  # type: ignore[attr-defined]
 # Makes a tensor's value that of its storage, which its views take at their next use.
 commit_to_views = torch._functionalize_commit_update
+_sync: Callable[[torch.Tensor], None] = torch._functionalize_sync
 # Those of `saved_tensors_hooks`, without its context.
 push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
@@ -64,7 +65,17 @@ def version(tensor: torch.Tensor) -> int:
 def sync_view(tensor: torch.Tensor) -> None:
     """Bring a view up to date with writes to its base."""
     if torch._is_functional_tensor(tensor):
-        torch._sync(tensor)
+        _sync(tensor)
+
+
+def give_value(target: torch.Tensor, value: torch.Tensor) -> bool:
+    """What `copy_` does beneath autograd, without a copy. False if the two are not alike enough."""
+    if not (is_functional(target) and is_functional(value) and target.dtype == value.dtype):
+        return False
+    torch._functionalize_replace(target, torch._from_functional_tensor(value))
+    commit_to_views(target)
+    _sync(target)
+    return True
 
 
 # A kernel for the XLA key gets the tensors that lie inside functionalization's wrappers.

@@ -32,6 +32,8 @@ local_devices: Callable[[], list[str]] = _C._xla_get_runtime_devices
 
 computation_from_proto = _C._xla_op_computation_from_module_proto
 tensor_id: Callable[[torch.Tensor], int] = _C._xla_get_tensor_id
+held_as = _C._xla_op_tensor_shape
+are_pending: Callable[[_Tensors], list[bool]] = _C._check_tensor_need_materialization
 graph_hash: Callable[[_Tensors], bytes] = _C._get_graph_hash
 graph_text: Callable[[_Tensors], str] = _C._get_xla_tensors_text
 graph_module: Callable[[_Tensors], bytes] = _C._get_xla_tensors_hlo_proto
@@ -112,7 +114,7 @@ def is_replica() -> bool:
 
 def element_type(tensor: torch.Tensor) -> str:
     """The XLA type that holds this tensor, or would hold it. Settings like XLA_USE_BF16 count."""
-    return str(_C._xla_op_tensor_shape(tensor, "")["type"])
+    return str(held_as(tensor, "")["type"])
 
 
 def placeholder(type: str, dims: tuple[int, ...]) -> torch.Tensor:
@@ -148,7 +150,7 @@ def read(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_pending(tensor: torch.Tensor) -> bool:
     """Whether the tensor's value is traced but not launched."""
-    return bool(_C._check_tensor_need_materialization([tensor])[0])
+    return are_pending([tensor])[0]
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -14,12 +14,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Calling:
-    """A context around the whole of one call. `pid` is the process that made the group."""
+class Calling(tuple[str, int, int]):
+    """A context around the whole of one call: its name, the rank, and the pid of the group."""
 
-    __slots__ = ("_name",)
-
-    def __init__(self, name: str, rank: int, pid: int) -> None:
+    def __enter__(self) -> None:
+        name, rank, pid = self
         if os.getpid() != pid:
             raise RuntimeError(
                 f"{name} at {call_site()} was called in a process that rank {rank} forked, such as "
@@ -32,10 +31,7 @@ class Calling:
                 "all_reduce it between steps.",
                 [rank],
             )
-        self._name = name
-
-    def __enter__(self) -> None:
-        _thread.call = self._name
+        _thread.call = name
 
     def __exit__(self, *_: object) -> None:
         _thread.call = None

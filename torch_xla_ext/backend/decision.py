@@ -38,6 +38,8 @@ class Op(NamedTuple):
     claim: int = 0
     on_xla: bool = False  # Whether it has a transfer of XLA tensors.
     is_message: bool = False
+    # Shared by all ops of one signature: what the engine made of it, in each state of the rank.
+    proposals: dict[Any, Any] | None = None
 
 
 class State(NamedTuple):

@@ -1,12 +1,11 @@
 """The one path of every call: decide, prepare, agree, start, wait."""
 
 import concurrent.futures
-import contextlib
 import functools
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,15 +15,16 @@ import torch_xla.runtime as xr
 from torch_xla_ext._compat import xla
 from torch_xla_ext.backend.arguments import ArgumentError, Members
 from torch_xla_ext.backend.callers import Calling
-from torch_xla_ext.backend.decision import Decision, Op, State, decide
+from torch_xla_ext.backend.decision import Op, State
 from torch_xla_ext.backend.ops import Row
+from torch_xla_ext.backend.proposal import Proposal
+from torch_xla_ext.backend.signatures import KEPT, Signatures
 from torch_xla_ext.backend.work import Work, wait_and_finish
 from torch_xla_ext.bootstrap import addresses, handshake
 from torch_xla_ext.errors import CollectiveArgumentError, CollectiveError, also_like, name_ranks
-from torch_xla_ext.guard.agreement import DIFFERENT, ISOLATED, LATE, NO_RUNTIME, Terms
-from torch_xla_ext.guard.calls import Call, Operands, call_site
+from torch_xla_ext.guard.agreement import DIFFERENT, LATE, NO_RUNTIME, Terms
+from torch_xla_ext.guard.calls import Call, call_site
 from torch_xla_ext.guard.guard import Guard
-from torch_xla_ext.hlo.lowering import ALL_TO_ALL
 from torch_xla_ext.options import Options
 from torch_xla_ext.schedule.rank import Rank
 from torch_xla_ext.schedule.scheduler import Flush, Scheduler, Tracing
@@ -32,15 +32,13 @@ from torch_xla_ext.transport import gloo, routing
 from torch_xla_ext.transport.device import Device, DeviceFlight
 from torch_xla_ext.transport.host import Host
 from torch_xla_ext.transport.messages import Messages
-from torch_xla_ext.transport.routing import Route, Router
+from torch_xla_ext.transport.routing import Router
 from torch_xla_ext.transport.transfer import (
     OVER,
     Flight,
     FutureFlight,
     Local,
-    Plan,
     Transfer,
-    shapes,
 )
 from torch_xla_ext.utils.futures import SerialExecutor, arrives, in_background
 
@@ -48,21 +46,20 @@ log = logging.getLogger("torch_xla_ext")
 
 # How long a rank with wrong arguments waits to tell the others, before it raises and maybe exits.
 _REFUSAL_SECONDS = 1.0
-_AS_IT_IS = contextlib.nullcontext()
 
 
 class _Turn:
-    """Keeps other threads' collectives out of a group."""
+    """Keeps other threads' collectives out of a group. Its own background thread needs no turn."""
 
-    def __init__(self, rank: Rank, guard: Guard, lock: Any) -> None:
-        self._rank, self._guard, self._lock = rank, guard, lock
+    def __init__(self, rank: Rank, guard: Guard, executor: SerialExecutor, lock: Any) -> None:
+        self._rank, self._guard, self._executor, self._lock = rank, guard, executor, lock
 
     def __enter__(self) -> None:
-        if self._lock:
+        if self._lock and threading.get_ident() != self._executor.thread_id:
             self._lock.acquire()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._lock:
+        if self._lock and threading.get_ident() != self._executor.thread_id:
             self._lock.release()
         if isinstance(error, CollectiveError) and self._guard.failed:
             self._rank.scheduler.abandon_collectives(error)
@@ -105,9 +102,12 @@ class Engine:
         self.address = address
         self._executor = SerialExecutor("xlax-async")
         self._unfinished: concurrent.futures.Future[Any] | None = None
-        self._turn = _Turn(owner, self.guard, threading.RLock())
-        self._no_turn = _Turn(owner, self.guard, None)
-        self._pid = os.getpid()
+        self.turn = _Turn(owner, self.guard, self._executor, threading.RLock())
+        self._no_turn = _Turn(owner, self.guard, self._executor, None)  # For messages.
+        self._caller = members.global_rank, os.getpid()
+        self._signatures = Signatures(members)
+        # Gives the `proposals` for an op that is no row's, by a signature of its maker's choice.
+        self.proposals_of: Callable[..., dict[Any, Any]] = functools.lru_cache(KEPT)(lambda *_: {})
         # What torch takes for the group's backend. None of our calls uses it.
         self.spare_gloo = gloo.connect(
             dist.PrefixStore("gloo", store), rank, size, address, timeout, lazy=True
@@ -136,59 +136,55 @@ class Engine:
 
     def calling(self, name: str) -> Calling:
         """The context for a whole call of the user's, which may submit several ops."""
-        return Calling(name, self.members.global_rank, self._pid)
+        return Calling((name, *self._caller))
 
-    def check(self, row: Row, *args: Any, **kwargs: Any) -> Op:
-        """The op for a call of this row. If the arguments are wrong, it fails on all ranks."""
-        try:
-            detail, transfer, result, opts, own = row.check(self.members, *args, **kwargs)
-        except Exception as error:
-            self.refuse(row.name, error, collective=row.lowering is not None)
-        on_xla = transfer.on_xla
-        sizes = shapes(transfer.sources), shapes(transfer.targets)
-        operands = Operands(transfer.sources[0].dtype, *sizes, transfer.root)
-        return Op(
-            Call(row.name, call_site(), detail, own, operands),
-            Transfer._make((*transfer[:-2], row.lowering, row.on_host)),
-            Flush.GRAPH if on_xla else Flush.NOTHING,
-            routing.MESSAGE if row.lowering is None else None if on_xla else routing.CPU,
-            result,
-            getattr(opts, "asyncOp", True),
-            on_xla=on_xla,
-            is_message=row.lowering is None,
-        )
+    def run(
+        self, row: Row, args: tuple[Any, ...], kwargs: dict[str, Any], *, functional: bool = False
+    ) -> Work:
+        """Make a call of this row. If the arguments are wrong, it fails on all ranks."""
+        with Calling((row.name, *self._caller)):
+            try:
+                op = self._signatures.op(row, args, kwargs)
+            except Exception as error:
+                self.refuse(row.name, error, collective=row.lowering is not None)
+            return self.submit(op._replace(functional=True, async_op=False) if functional else op)
 
     def submit(self, op: Op) -> Work:
-        state = self._state(op)
-        offer = decide(op, state)
-        with self._cutting(op, offer):
-            self._prepare(op, offer)
-            with self.turn(op.is_message):
-                call = self._begin(op, offer)
-                if op.async_op and self._goes_to_background(op):
-                    return self._in_background(op, call, state, offer)
-                self._await_background(op, call)
-                terms = self._agree(op, call, offer)
-                flight = self._follow(op, call, self._start(op, call, state, terms))
-        return Work(terms if _is_outgrown(op, terms) else op.result, call, flight, self.finish)
-
-    def _state(self, op: Op) -> State:
-        group = self.members.size, self.options, self.router.route
-        if not op.on_xla:
-            return State(*group)
         scheduler = self.rank.scheduler
-        return State(
-            *group, scheduler.tracing(), scheduler.recording, xla.is_eager(), xla.functionalizes()
-        )
+        mode = (scheduler.tracing(), scheduler.recording, xla.is_eager()) if op.on_xla else ()
+        proposal = op.proposals and op.proposals.get((mode, op.functional))
+        proposal = proposal or self._propose(op, mode)
+        if op.on_xla and not xla.may_execute() and self.options.fuse and proposal.offer.on_device:
+            with scheduler.allowing_cuts():
+                return self.submit(op)
 
-    def _cutting(self, op: Op, offer: Decision) -> contextlib.AbstractContextManager[None]:
-        if op.on_xla and not xla.may_execute() and self.options.fuse and offer.on_device:
-            return self.rank.scheduler.allowing_cuts()
-        return _AS_IT_IS
+        self._prepare(op, proposal)
+        with self._no_turn if op.is_message else self.turn:
+            if not (call := op.call).number:
+                call = self.guard.begin(call, collective=proposal.is_numbered)
+            if op.flush is Flush.GRAPH_AND_WAIT:
+                self._wait_until_idle(op, call)
+            if op.async_op and not op.on_xla and self._goes_to_background(op):
+                return self._in_background(op, call, proposal)
+            if self._executor.is_used:
+                self._await_background(op, call)
+            terms = self._agree(op, call, proposal)
+            if op.claim and _is_outgrown(op, terms):
+                return Work(terms, call, OVER, self.finish)
+            flight = self._follow(op, call, self._start(op, call, proposal, terms))
+        return Work(op.result, call, flight, self.finish)
 
-    def _prepare(self, op: Op, offer: Decision) -> None:
+    def _propose(self, op: Op, mode: tuple[Any, ...]) -> Proposal:
+        group = self.members.size, self.options, self.router.route
+        proposal = Proposal(op, State(*group, *mode)._replace(functionalizes=xla.functionalizes()))
+        if op.proposals is not None and not proposal.seeks_route:
+            op.proposals[mode, op.functional] = proposal
+        return proposal
+
+    def _prepare(self, op: Op, proposal: Proposal) -> None:
         """Launch what the op needs launched. A failure here reaches the other ranks too."""
-        failures, scheduler, transfer = self.rank.failures, self.rank.scheduler, op.transfer
+        failures, scheduler = self.rank.failures, self.rank.scheduler
+        transfer, offer = op.transfer, proposal.offer
         scheduler.has_recorded |= offer.replayed
         try:
             failures.raise_unreported()
@@ -196,71 +192,46 @@ class Engine:
                 op.flush is Flush.GRAPH_AND_WAIT or (transfer and offer.on_device)
             ):
                 failures.require_free_device()
-            if transfer and op.on_xla and offer.flush is Flush.GRAPH and not offer.on_device:
+            if transfer and op.on_xla and not offer.on_device and offer.flush is Flush.GRAPH:
                 _refuse_sharded(scheduler, transfer)
-            groups = offer.route.groups if offer.route else ()
-            scheduler.prepare(offer.flush, transfer.sources if transfer else (), groups)
+            scheduler.prepare(offer.flush, transfer.sources if transfer else (), proposal.groups)
         except Exception as error:
             self.refuse(op.call.name, error, collective=not op.is_message)
 
-    def _begin(self, op: Op, offer: Decision) -> Call:
-        """Give the call its number. A barrier then waits until the device is idle."""
-        if not (call := op.call).number:
-            # The ranks never compare a recorded call: one may record a graph that another replays.
-            is_recorded = offer.replayed and offer.fused and not self._needs_terms(op)
-            call = self.guard.begin(call, collective=not (op.is_message or is_recorded))
-        if op.flush is Flush.GRAPH_AND_WAIT:
-            if not op.timeout:  # A stuck call is then named, and not this one.
-                self.rank.in_flight.wait()
-            idle = FutureFlight(in_background(xla.wait_for_device))
-            self.finish(call, idle, deadline=op.timeout)
+    def _wait_until_idle(self, op: Op, call: Call) -> None:
+        if not op.timeout:  # A stuck call is then named, and not this one.
             self.rank.in_flight.wait()
-        return call
+        self.finish(call, FutureFlight(in_background(xla.wait_for_device)), deadline=op.timeout)
+        self.rank.in_flight.wait()
 
     def _await_background(self, op: Op, call: Call) -> None:
         if not op.is_message and (backlog := self._executor.backlog()):
             self.finish(call, FutureFlight(backlog))
 
-    def _needs_terms(self, op: Op) -> bool:
-        """Whether this rank cannot start the op without hearing from the others."""
-        if op.transfer is None or op.transfer.lowering is ALL_TO_ALL:
-            return True
-        return not (op.route or self.router.route or op.call.number)
-
-    def _agree(self, op: Op, call: Call, offer: Decision) -> Terms:
+    def _agree(self, op: Op, call: Call, proposal: Proposal) -> Terms:
         """Make sure that all ranks make this call, and settle its padding and its mode."""
-        if (transfer := op.transfer) is None:
-            return self.guard.agree(call, refusal=op.refusal, timeout=op.timeout)
-        slots = (op.claim,) if op.claim else transfer.send + transfer.receive
-        # One rank that must launch now, as in DDP's join(), makes all of them launch.
-        flags = (0 if offer.fused else ISOLATED) | (0 if xla.runtime_started() else NO_RUNTIME)
-        narrowest, width = min(slots), max(slots)
-        checked = self.options.checks and call.number and not op.call.number
-        if not (checked or self._needs_terms(op)):
-            return Terms(narrowest, width, flags)
-        splits = (transfer.send, transfer.receive) if transfer.lowering is ALL_TO_ALL else None
-        form = transfer.form
+        if not proposal.agrees:
+            return proposal.terms
         while True:
-            compares = offer.fused and self.options.checks
-            pending = self.rank.scheduler.pending_hash() if compares else 0
-            terms = self.guard.agree(call, Terms(narrowest, width, flags, form, pending), splits)
+            mine = proposal.terms
+            if proposal.compares_pending:
+                mine = Terms(*mine[:-1], self.rank.scheduler.pending_hash())
+            terms = self.guard.agree(call, mine, proposal.splits, op.refusal, op.timeout)
             # A rank that had to wait may have launched since it said what is pending.
             if terms.pending in (0, DIFFERENT) or not terms.flags & LATE:
                 break
-        if not (op.route or self.router.route or terms.flags & NO_RUNTIME):
+        if proposal.seeks_route and not (self.router.route or terms.flags & NO_RUNTIME):
             # The runtimes have started since the group was made.
             self._learn(self.guard.share(call, routing.own_replica(self.rank)))
         return terms
 
-    def _start(self, op: Op, call: Call, state: State, terms: Terms) -> Flight:
+    def _start(self, op: Op, call: Call, proposal: Proposal, terms: Terms) -> Flight:
         if (transfer := op.transfer) is None:
             return OVER
-        route, _, flush, fused, replayed = decide(
-            op, state, terms, state.route or self.router.route
-        )
-        assert route is not None
+        found = self.router.route if proposal.seeks_route else None
+        (route, on_device, flush, fused, replayed), plan = proposal.settle(op, terms, found)
         if log.isEnabledFor(logging.DEBUG) and not op.call.number:
-            how = (", fused" if fused else ", isolated") if route.on_device and op.on_xla else ""
+            how = (", fused" if fused else ", isolated") if on_device and op.on_xla else ""
             log.debug('xlax: %s in group "%s" takes the %s%s', call, self.guard.label, route, how)
         if replayed and not fused and self.members.size > 1:
             raise CollectiveArgumentError(
@@ -268,29 +239,29 @@ class Engine:
                 "constant; call it outside the compiled function.",
                 [self.members.global_rank],
             )
-        if not (terms.width or op.is_message) or (op.claim and _is_outgrown(op, terms)):
+        if not (terms.width or op.is_message):
             return OVER
-        alike = terms.form != DIFFERENT if terms.form else None
-        plan = Plan(call, terms.width, terms.narrowest == terms.width, alike, fused)
-        peers = [transfer.root] if op.is_message and transfer.root is not None else None
         scheduler = self.rank.scheduler
-        with self.guard.watching(call, peers, local=True):
+        try:
             if flush is not Flush.NOTHING:
                 scheduler.prepare(flush, transfer.sources)
-            flight = self._transport(op, call, route).start(transfer, plan)
+            transport = self._device if on_device else self._on_host(op, call)
+            flight = transport.start(transfer, plan)
             if fused:
                 if self.options.checks and not replayed:
                     self.rank.in_flight.add_traced(self.guard, call)
-            elif op.on_xla and route.on_device:
-                if state.tracing is Tracing.ALIKE:
+            elif op.on_xla and on_device:
+                if proposal.state.tracing is Tracing.ALIKE:
                     scheduler.flush()  # What only some ranks stored must not be in the next graph.
                 else:
                     scheduler.note_idle()
             return flight
+        except BaseException as error:
+            peers = [transfer.root] if op.is_message and transfer.root is not None else None
+            self.guard.fail(call, peers, True, error)
+            raise
 
-    def _transport(self, op: Op, call: Call, route: Route) -> Device | Host | Local:
-        if route.on_device:
-            return self._device
+    def _on_host(self, op: Op, call: Call) -> Host | Local:
         if op.is_message:
             return self.host
         if self.members.size == 1:
@@ -321,15 +292,15 @@ class Engine:
         return OVER
 
     def _goes_to_background(self, op: Op) -> bool:
-        if op.is_message or op.on_xla or op.call.number:
+        if op.is_message or op.call.number:
             return False
         return self.members.size > 1 and not self._executor.is_current_thread()
 
-    def _in_background(self, op: Op, call: Call, state: State, offer: Decision) -> Work:
+    def _in_background(self, op: Op, call: Call, proposal: Proposal) -> Work:
         """Agree, start and wait on the group's own thread, which also keeps the deadline."""
 
         def run() -> None:
-            self.finish(call, self._start(op, call, state, self._agree(op, call, offer)))
+            self.finish(call, self._start(op, call, proposal, self._agree(op, call, proposal)))
 
         def finish(call: Call, flight: Flight, patience: float | None) -> None:
             # Only this thread can launch those.
@@ -341,10 +312,6 @@ class Engine:
         self._unfinished = flight.future
         flight.on_end = lambda then: flight.future.add_done_callback(lambda _: then())
         return Work(op.result, call, flight, finish)
-
-    def turn(self, is_message: bool = False) -> _Turn:
-        """A message needs no turn."""
-        return self._no_turn if is_message or self._executor.is_current_thread() else self._turn
 
     def refuse(self, name: str, error: Exception, *, collective: bool = True) -> NoReturn:
         """This rank cannot make a call. Tell the ranks that do make it, and raise."""
@@ -368,7 +335,7 @@ class Engine:
 
 def _is_outgrown(op: Op, terms: Terms) -> bool:
     """Whether some rank has claimed a larger slot than the transfer's."""
-    return bool(op.claim and op.transfer and terms.width > op.transfer.send[0])
+    return bool(op.transfer and terms.width > op.transfer.send[0])
 
 
 def _refuse_sharded(scheduler: Scheduler, transfer: Transfer) -> None:

@@ -35,7 +35,7 @@ class ObjectTransport:
 
     def run(self, move: Move, limit: int) -> list[Any]:
         engine = self._engine
-        with engine.turn():
+        with engine.turn:
             with engine.guard.watching(self._call, local=True):
                 try:
                     payloads = move(exchange := Exchange(self, limit))
@@ -78,9 +78,27 @@ class ObjectTransport:
         """Run one collective on a flat array. Its result has `size` bytes."""
         result, width = torch.empty(size, dtype=torch.uint8, device="cpu"), min(len(data), size)
         slots = (width,) * (len(data) // width), (width,) * (size // width)
-        transfer = Transfer([torch.from_numpy(data)], [result], *slots, root=root, keep=keep)
-        transfer = transfer._replace(lowering=row.lowering, on_host=row.on_host)
-        op = Op(self._call, transfer, self._flush, self._route, result, async_op, claim=claim)
+        transfer = Transfer(
+            [torch.from_numpy(data)],
+            [result],
+            *slots,
+            root=root,
+            keep=keep,
+            lowering=row.lowering,
+            on_host=row.on_host,
+        )
+        is_later_step = bool(self._call.number)
+        proposals = self._engine.proposals_of(row.name, slots, claim, is_later_step)
+        op = Op(
+            self._call,
+            transfer,
+            self._flush,
+            self._route,
+            result,
+            async_op,
+            claim=claim,
+            proposals=proposals,
+        )
         self._call = (work := self._engine.submit(op)).call
         return work
 

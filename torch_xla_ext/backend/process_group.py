@@ -83,8 +83,7 @@ class ProcessGroupXlax(dist.ProcessGroup):
 
     @opaque
     def run(self, row: ops.Row, *args: Any, **kwargs: Any) -> Work:
-        with self.engine.calling(row.name):
-            work = self.engine.submit(self.engine.check(row, *args, **kwargs))
+        work = self.engine.run(row, args, kwargs)
         if self._batch is not None:
             self._batch.append(work)
         return work

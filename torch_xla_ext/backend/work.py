@@ -110,7 +110,8 @@ class Work(dist.Work):
 
     @opaque
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        self._settle(timeout.total_seconds() if timeout else None)
+        if self._flight is not OVER:
+            self._settle(timeout.total_seconds() if timeout else None)
         if self._error:
             raise self._error
         return True

@@ -70,7 +70,8 @@ class InFlight:
 
     def add(self, read: Read, guard: Guard, call: Call) -> None:
         self._launches.append(_Launch(read, {guard: call}, False, _executor.launches()))
-        self._keep_limit()
+        if len(self._launches) > LIMIT:
+            self._catch_up()
 
     def add_traced(self, guard: Guard, call: Call) -> None:
         """It is in flight once the graph is launched."""
@@ -80,7 +81,8 @@ class InFlight:
         calls, self._traced = self._traced, {}
         if calls := {guard: call for guard, call in calls.items() if not guard.closed}:
             self._launches.append(_Launch(Read(token), calls, True, _executor.launches()))
-            self._keep_limit()
+            if len(self._launches) > LIMIT:
+                self._catch_up()
 
     def count_step(self) -> None:
         self._steps = self._steps + 1 if self._launches else 0
@@ -88,10 +90,9 @@ class InFlight:
             self._steps = 0
             self.wait(keep=min(len(self._launches) - 1, LIMIT // 2))
 
-    def _keep_limit(self) -> None:
-        if len(self._launches) > LIMIT:
-            self._steps = 0
-            self.wait(keep=LIMIT // 2)
+    def _catch_up(self) -> None:
+        self._steps = 0
+        self.wait(keep=LIMIT // 2)
 
     def merge_ended(self) -> None:
         """The device is idle. So one read can stand for all, and tell whether they failed."""

@@ -42,20 +42,17 @@ def _compiled(program: hlo.Program) -> tuple[bytes, list[int]]:
     return key, order
 
 
-def _launch(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    key, order = _compiled(program)
-    return xla.run_compiled(key, [inputs[i] for i in order])
-
-
 def run(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Launch on CPU tensors or on XLA tensors that are not pending. Nothing is traced."""
+    key, order = _compiled(program)
     try:
-        return _launch(program, inputs)
+        return xla.run_compiled(key, [*map(inputs.__getitem__, order)])
     except (RuntimeError, ValueError) as error:
         if xla.EVICTED not in str(error):
             raise
     _compiled.cache_clear()
-    return _launch(program, inputs)
+    key, order = _compiled(program)
+    return xla.run_compiled(key, [inputs[i] for i in order])
 
 
 def run_once(program: hlo.Program, inputs: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -42,12 +42,17 @@ class Flush(enum.Enum):
     GRAPH_AND_WAIT = enum.auto()  # The call also waits until the device is idle.
 
 
-class Tracing(enum.Enum):
+class Tracing(enum.IntEnum):
     """What is known about the graph that the rank is tracing."""
 
     UNBOUNDED = enum.auto()  # Nothing says when it will be launched.
     BOUNDED = enum.auto()  # A region or a backward pass is open, whose end launches it.
     ALIKE = enum.auto()  # The user also vouches that all ranks trace the same graph.
+
+
+@functools.lru_cache(2048)
+def _description(program: hlo.Collective) -> bytes:
+    return f"{program.name}{program.type}{program.op}{program.inputs}{program.groups}".encode()
 
 
 class Scheduler:
@@ -88,16 +93,14 @@ class Scheduler:
             self.flush_xm_collectives()
             if flush is Flush.OTHER_GROUPS and self._traced and self._traced[-1].groups != groups:
                 self.flush_collectives()
-        elif flush is not Flush.NOTHING and not self._is_idle(operands):
-            self.flush(operands)
-
-    def _is_idle(self, operands: Sequence[torch.Tensor]) -> bool:
-        """Whether a call can do without a flush, in which torch_xla visits every live tensor."""
-        for operand in operands:
-            autograd.sync_view(operand)
-        if self.has_xm or self.has_collectives() or xla.tensors_made() != self._flushed_at:
-            return False
-        return not any(map(xla.is_pending, operands))
+        elif flush is not Flush.NOTHING:
+            for operand in operands:
+                autograd.sync_view(operand)
+            # Avoid a flush if nothing is pending, since torch_xla visits every live tensor in one.
+            watched = operands if self._token is None else [*operands, self._token]
+            has_traced = self.has_xm or xla.tensors_made() != self._flushed_at
+            if has_traced or any(xla.are_pending(watched)):
+                self.flush(operands)
 
     @opaque
     def traces_alike(self) -> bool:
@@ -123,7 +126,7 @@ class Scheduler:
         return bool(self._regions or xla.compiled_step_name())
 
     def tracing(self) -> Tracing:
-        if self._is_in_region():
+        if self._regions or xla.compiled_step_name():
             return Tracing.ALIKE if self.traces_alike() else Tracing.BOUNDED
         return Tracing.UNBOUNDED if autograd.backward_pass() == -1 else Tracing.BOUNDED
 
@@ -175,8 +178,7 @@ class Scheduler:
             self._token, self._traced, self._hash = self._first_token, [], 0
         *outputs, self._token = programs.trace(program, [*inputs, self._token])
         self._traced.append(program)
-        text = f"{program.name}{program.type}{program.op}{program.inputs}{program.groups}"
-        self._hash = zlib.crc32(text.encode(), self._hash)
+        self._hash = zlib.crc32(_description(program), self._hash)
         return outputs
 
     def run(self, program: hlo.Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

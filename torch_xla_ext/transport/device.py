@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_xla_ext import hlo
-from torch_xla_ext._compat import xla
+from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.hlo.lowering import BROADCAST
 from torch_xla_ext.schedule import programs
@@ -44,10 +44,8 @@ def _root_operand(replica: int, rank: int) -> torch.Tensor:
 
 
 def _as_type(tensor: torch.Tensor, type: str, run: _Run) -> torch.Tensor:
-    """Some of torch_xla's operators leave a tensor in another type than its dtype says."""
-    if tensor.is_cpu or (held := xla.element_type(tensor)) == type:
-        return tensor
-    return run(hlo.Convert(hlo.Array(held, tuple(tensor.shape)), type), [tensor])[0]
+    held = hlo.Array(xla.element_type(tensor), tuple(tensor.shape))
+    return run(hlo.Convert(held, type), [tensor])[0]
 
 
 class DeviceFlight(Flight):
@@ -65,7 +63,7 @@ class DeviceFlight(Flight):
         self._completion.submit(self.read)
 
     def wait(self, seconds: float) -> bool:
-        self.start_reading()
+        self._completion.submit(self.read)
         return self.read.wait(seconds)
 
     def finish(self) -> None:
@@ -78,6 +76,14 @@ class DeviceFlight(Flight):
         self._completion.give_up(error)
 
 
+class _Programs(NamedTuple):
+    """Padding and reshaping are apart, so that an isolated collective is alike on all ranks."""
+
+    pad: hlo.Regroup | None
+    collective: hlo.Collective
+    unpad: hlo.Regroup | None
+
+
 class Device:
     """The device route of one group. Only the thread that traces may use it."""
 
@@ -86,51 +92,60 @@ class Device:
         # Not for a traced graph, which would be another program whenever two roots are equal.
         self._shared_root_operand = functools.lru_cache(1024)(_root_operand)
 
+    def _write(self, transfer: Transfer, plan: Plan) -> _Programs:
+        type = _type_of(transfer.sources[0].dtype)
+        inputs, results, pad, unpad = shapes(transfer.sources), shapes(transfer.targets), None, None
+        if not plan.even or plan.alike is False:
+            sent, arrived = ((plan.width,) * len(s) for s in (transfer.send, transfer.receive))
+            pad = hlo.Regroup(type, inputs, ((sum(sent),),), transfer.send, sent)
+            unpad = hlo.Regroup(type, ((sum(arrived),),), results, arrived, transfer.receive)
+            inputs, results = ((sum(sent),),), ((sum(arrived),),)
+        assert transfer.lowering is not None
+        collective = hlo.Collective(
+            *(transfer.lowering, type, inputs, results, self._route.groups, transfer.reduce_op),
+            chained=plan.fused,
+            # In a traced graph, the layouts also depend on the work around the collective.
+            shaped=bool(plan.alike) and not plan.fused,
+            # A compiled graph may also hold `xm` collectives, and cannot be cut between the two.
+            pinned=self._rank.scheduler.recording,
+        )
+        return _Programs(pad, collective, unpad)
+
     def start(self, transfer: Transfer, plan: Plan) -> Flight:
         """Trace the transfer, or launch it as its own program once its sources are flushed.
 
         XLA targets at once get values that the device will fill in. An object's frame comes in a
         CPU tensor, and its target gets the result when the flight finishes.
         """
-        lowering, groups, root = transfer.lowering, self._route.groups, transfer.root
-        assert lowering is not None
+        plan.programs = pad, collective, unpad = plan.programs or self._write(transfer, plan)
         scheduler, completion = self._rank.scheduler, self._rank.completion
         run: _Run = programs.trace if plan.fused else scheduler.run
-        type = _type_of(transfer.sources[0].dtype)
-        sources, on_xla = transfer.sources, transfer.on_xla
-        if on_xla and not (plan.fused or xla.functionalizes()):
-            # Nothing was flushed. Launch copies, so that each view stays tied to its base.
-            sources = [source.detach().clone() for source in sources]
-            xla.sync_tensors(sources, [], False)
-        inputs = [_as_type(source, type, run) for source in sources]
-        wanted = results = shapes(transfer.targets)
-        # Padding and reshaping have programs of their own, so that an isolated collective's program
-        # is the same on all ranks.
-        sent, arrived = (plan.width,) * len(transfer.send), (plan.width,) * len(transfer.receive)
-        if regroup := not plan.even or plan.alike is False:
-            pad = hlo.Regroup(type, shapes(inputs), ((sum(sent),),), transfer.send, sent)
-            inputs, results = run(pad, inputs), ((sum(arrived),),)
-
-        program = hlo.Collective(
-            *(lowering, type, shapes(inputs), results, groups, transfer.reduce_op),
-            chained=plan.fused,
-            # In a traced graph, the layouts also depend on the work around the collective.
-            shaped=bool(plan.alike) and not plan.fused,
-            # A compiled graph may also hold `xm` collectives, and cannot be cut between the two.
-            pinned=scheduler.recording,
-        )
-        if lowering.rooted and root is not None:
+        inputs, root = list(transfer.sources), transfer.root
+        if on_xla := xla.holds(inputs[0]):
+            if not (plan.fused or xla.functionalizes()):
+                # Nothing was flushed. Launch copies, so that each view stays tied to its base.
+                inputs = [source.detach().clone() for source in inputs]
+                xla.sync_tensors(inputs, [], False)
+            for i, source in enumerate(inputs):
+                # Some of torch_xla's operators leave a tensor in another type than its dtype says.
+                if xla.held_as(source, "")["type"] != collective.type:
+                    inputs[i] = _as_type(source, collective.type, run)
+        if pad:
+            inputs = run(pad, inputs)
+        if collective.lowering.rooted and root is not None:
             operand = _root_operand if plan.fused else self._shared_root_operand
             inputs.append(operand(self._route.members[root], root))
-        outputs = scheduler.trace(program, inputs) if plan.fused else run(program, inputs)
+        outputs = scheduler.trace(collective, inputs) if plan.fused else run(collective, inputs)
 
         if transfer.keep and not on_xla:
             return DeviceFlight(completion, outputs[0], transfer.targets[0].set_)
         # The root of a traced broadcast stores its own value again, so that its graph is like the
         # others'. Under torch.compile, which drops the token, only that keeps the root in it.
-        if transfer.keep or (plan.fused and lowering is BROADCAST):
-            values = outputs[: len(results)]
-            if regroup:
-                values = run(hlo.Regroup(type, results, wanted, arrived, transfer.receive), values)
-            store(transfer.targets, values)
+        if transfer.keep or (plan.fused and collective.lowering is BROADCAST):
+            values = outputs[: 1 if unpad else len(transfer.targets)]
+            values = run(unpad, values) if unpad else values
+            for target, value in zip(transfer.targets, values, strict=True):
+                # In a graph, only `copy_` lets the result reuse the target's buffer.
+                if plan.fused or not (target.numel() and autograd.give_value(target, value)):
+                    store([target], [value])
         return OVER if plan.fused else DeviceFlight(completion, outputs[-1])

@@ -170,7 +170,7 @@ def send(host: Host, transfer: Transfer, plan: Plan) -> Flight:
 
 
 def recv(host: Host, transfer: Transfer, plan: Plan) -> Flight:
-    return host.messages.receive(transfer.targets[0], transfer.root, transfer.tag, plan.call)
+    return host.messages.receive(transfer.targets[0], transfer.root, transfer.tag, plan.message)
 
 
 def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:

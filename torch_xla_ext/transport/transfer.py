@@ -1,5 +1,6 @@
 """What a transport is asked to do, and what it gives back."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -59,14 +60,16 @@ class Transfer(NamedTuple):
         return hash((shapes(self.sources), shapes(self.targets)))
 
 
-class Plan(NamedTuple):
-    """How the ranks have agreed to run a transfer."""
+@dataclasses.dataclass(slots=True)
+class Plan:
+    """How the ranks have agreed to run a transfer. A repeated call gets the same plan."""
 
-    call: object  # As errors show it.
     width: int  # The largest slot on any rank.
     even: bool  # Whether all slots have that size. Otherwise they are padded to it.
     alike: bool | None  # Whether all ranks' tensors have the same shapes. None if nobody asked.
     fused: bool
+    message: object = None  # If the call is one, the call as errors show it.
+    programs: Any = None  # The device route keeps here what it wrote at the first call.
 
 
 class Flight:

@@ -42,7 +42,8 @@ class SerialExecutor:
     def __init__(self, name: str) -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._used = False
+        self.thread_id: int | None = None
+        self.is_used = False  # Since `backlog` was last asked.
 
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
@@ -50,8 +51,9 @@ class SerialExecutor:
     def submit(self, task: Callable[[], Any]) -> Future[Any]:
         if self._thread.ident is None:
             self._thread.start()
+            self.thread_id = self._thread.ident
         future: Future[Any] = Future()
-        self._used = True
+        self.is_used = True
         self._tasks.put((future, task))
         return future
 
@@ -60,10 +62,10 @@ class SerialExecutor:
 
         The callbacks of a finished task count as its work, as they may submit tasks too.
         """
-        if not self._used or self.is_current_thread():
+        if not self.is_used or self.is_current_thread():
             return None
         end = self.submit(lambda: None)
-        self._used = False
+        self.is_used = False
         return end
 
     def _run(self) -> None:

@@ -37,7 +37,7 @@ class _Group:
         output, width = x.new_empty((len(x) * arrived // sent, *x.shape[1:])), x.numel() // sent
         slots = (width,) * sent, (width,) * arrived
         transfer = Transfer([x], [output], *slots, op if lowering.reduces else None)
-        self._device.start(transfer._replace(lowering=lowering), Plan("", width, True, True, True))
+        self._device.start(transfer._replace(lowering=lowering), Plan(width, True, True, True))
         return output
 
 

@@ -20,8 +20,7 @@ from torch_xla_ext.schedule.rank import current_rank
 
 
 def _submit(engine: Engine, row: ops.Row, output: torch.Tensor, *args: Any) -> torch.Tensor:
-    with engine.calling(row.name):
-        engine.submit(engine.check(row, output, *args)._replace(functional=True, async_op=False))
+    engine.run(row, (output, *args), {}, functional=True)
     return output
 
 
