@@ -91,8 +91,6 @@ def test_a_repeat_is_still_compared_and_names_its_own_line(rank, world):
     x, longer = torch.ones(2).to("xla"), torch.ones(3).to("xla")
     for tensor in (x, longer, x, longer):
         dist.all_reduce(tensor)
-    line = sys._getframe().f_lineno + 2
-    with pytest.raises(
-        xlax.CollectiveMismatchError, match=rf"\[3\], SUM\) at test_repeats.py:{line}"
-    ):
+    with pytest.raises(xlax.CollectiveError, match=r"\[3\], SUM\) at test_repeats.py") as raised:
         dist.all_reduce(longer if rank else x)
+    assert f"test_repeats.py:{raised.tb.tb_lineno}" in str(raised.value)

@@ -1,21 +1,23 @@
 """The one path of every call: decide, prepare, agree, start, wait."""
 
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
-from torch_xla_ext._compat import xla
+from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext.backend.arguments import ArgumentError, Members
 from torch_xla_ext.backend.callers import Calling
 from torch_xla_ext.backend.decision import Op, State
+from torch_xla_ext.backend.observers import observed
 from torch_xla_ext.backend.ops import Row
 from torch_xla_ext.backend.proposal import Proposal
 from torch_xla_ext.backend.signatures import KEPT, Signatures
@@ -134,9 +136,11 @@ class Engine:
         self._executor.close()
         self.host.close(abort=self.guard.failed or not finish)
 
-    def calling(self, name: str) -> Calling:
-        """The context for a whole call of the user's, which may submit several ops."""
-        return Calling((name, *self._caller))
+    def calling(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """The context for a whole call that is no row's. It may submit several ops."""
+        calling = Calling((name, *self._caller))
+        is_observed = autograd.is_profiling() or autograd.count_dispatch_modes()
+        return _both(calling, observed(name, self.guard)) if is_observed else calling
 
     def run(
         self, row: Row, args: tuple[Any, ...], kwargs: dict[str, Any], *, functional: bool = False
@@ -147,7 +151,12 @@ class Engine:
                 op = self._signatures.op(row, args, kwargs)
             except Exception as error:
                 self.refuse(row.name, error, collective=row.lowering is not None)
-            return self.submit(op._replace(functional=True, async_op=False) if functional else op)
+            if functional:
+                op = op._replace(functional=True, async_op=False)
+            if not (autograd.is_profiling() or autograd.count_dispatch_modes()):
+                return self.submit(op)
+            with observed(row.name, self.guard, op.transfer, functional=functional):
+                return self.submit(op)
 
     def submit(self, op: Op) -> Work:
         scheduler = self.rank.scheduler
@@ -331,6 +340,12 @@ class Engine:
         if isinstance(error, torch.OutOfMemoryError):
             raise also_like(error, message, [me]) from error
         raise CollectiveError(message, getattr(error, "culprits", None) or [me]) from error
+
+
+@contextlib.contextmanager
+def _both(outer: Any, inner: Any) -> Iterator[None]:
+    with outer, inner:
+        yield
 
 
 def _is_outgrown(op: Op, terms: Terms) -> bool:
