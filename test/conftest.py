@@ -1,6 +1,8 @@
 """Makes pytest's process the warm parent from which ranks fork. It never starts a runtime."""
 
 import os
+import shutil
+import tempfile
 
 os.environ.update(
     PJRT_DEVICE="MULTICPU",
@@ -26,6 +28,13 @@ hypothesis.settings.load_profile("seeded")
 
 
 NO_COMPILER = "libtpu is not installed, so the TPU compiler checked nothing"
+
+
+def pytest_configure(config):
+    """All ranks and xdist workers of a run share a compile cache, which starts empty."""
+    if "MULTICPU_CACHE_PATH" not in os.environ:
+        folder = os.environ["MULTICPU_CACHE_PATH"] = tempfile.mkdtemp(prefix="xlax-programs-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_collection_modifyitems(items):

@@ -77,8 +77,8 @@ void AddExecutableCalls(PJRT_Api& api) {
     a->program->code_size = module.size();
     if (a->program->code) std::memcpy(a->program->code, module.data(), module.size());
   });
-  // torch_xla 2.9 fails if it cannot write its persistent cache, yet cannot load an entry from any
-  // plugin. So an entry holds its format version and nothing else.
+  // Reached only if torch_xla saw the cache's folder before the device took it over. It fails if it
+  // cannot write an entry, yet never loads one. So an entry holds its version and nothing else.
   PJRT_CALL(PJRT_Executable_Serialize, {
     SetText("MULTICPU executable, version 1\n", a->serialized_bytes, a->serialized_bytes_size);
     a->serialized_executable = nullptr;

@@ -1,11 +1,10 @@
-"""The device count, the profiler and the compilation cache on MULTICPU."""
+"""The device count and the profiler on MULTICPU."""
 
 import pytest
 import torch
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.xla_multiprocessing as xmp
-import torch_xla.runtime as xr
 
 from harness import (
     on_ranks,
@@ -14,7 +13,6 @@ from harness import (
     same,
     shared_dir,
 )
-from multicpu_helpers import alone
 
 pytestmark = pytest.mark.quick
 
@@ -60,13 +58,3 @@ def test_the_profiler_writes_a_trace(rank, world):
     (trace,) = (shared_dir() / "trace").rglob("*.xplane.pb")
     assert b"our_step" in trace.read_bytes()
     assert "Profiler API not found" not in own_output()
-
-
-def test_the_persistent_cache_does_no_harm(tmp_path):
-    def compute():
-        xr.initialize_cache(str(tmp_path))
-        return (torch.arange(3.0).to("xla") * 2).tolist()
-
-    assert alone(compute) == [0, 2, 4]
-    assert any(tmp_path.iterdir())
-    assert alone(compute) == [0, 2, 4]

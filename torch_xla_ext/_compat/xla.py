@@ -57,6 +57,7 @@ may_execute, allow_execution = _C._get_allow_execution, _C._set_allow_execution
 # Set while `torch_xla.compile(f)` traces. Its `with` form leaves it empty.
 compiled_step_name: Callable[[], str] = _C._get_current_graph_name
 metric, counter = _C._xla_metric_data, _C._xla_counter_value
+increment_counter: Callable[[str, int], None] = _C._xla_increment_counter
 
 # For tensors that are not pending. It waits without the GIL, and no patch sees it.
 download_launched: Callable[[_Tensors], list[torch.Tensor]] = _stock("_xla_get_cpu_tensors")

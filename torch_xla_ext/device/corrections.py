@@ -21,6 +21,7 @@ from torch_xla_ext.device import (  # noqa: F401
     moving,
     operators,
     optimizers,
+    persistent_cache,
     pinning,
     reads,
     recomputation,

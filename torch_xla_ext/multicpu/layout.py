@@ -67,6 +67,18 @@ def memory_limit() -> int:
     return _integer("MULTICPU_MEMORY_LIMIT", 0, 0)
 
 
+def take_over_cache() -> None:
+    """Hide the folder from torch_xla, which would write entries and then fail to load them."""
+    if folder := os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None):
+        os.environ["MULTICPU_CACHE_PATH"] = os.path.abspath(folder)
+
+
+def cache_folder() -> tuple[str | None, bool]:
+    """And whether it is only read."""
+    folder = os.environ.get("XLA_PERSISTENT_CACHE_PATH") or os.environ.get("MULTICPU_CACHE_PATH")
+    return folder, os.environ.get("XLA_PERSISTENT_CACHE_READ_ONLY", "0") not in ("", "0", "false")
+
+
 def is_strict() -> bool:
     if (text := os.environ.get("MULTICPU_STRICT") or "0") not in ("0", "1"):
         raise ValueError(f"MULTICPU_STRICT must be 0 or 1, but is {text!r}.")

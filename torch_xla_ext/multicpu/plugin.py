@@ -30,6 +30,9 @@ class MultiCpuPlugin(plugins.DevicePlugin):
         if "RANK" not in os.environ:
             os.environ["CPU_NUM_DEVICES"] = str(layout.cores_per_chip())
 
+    def take_over_cache(self) -> None:
+        layout.take_over_cache()
+
     def launches_alone(self) -> bool | None:
         """Whether a subgroup needs no other device. A strict device leaves that to a probe."""
         return None if layout.is_strict() else True

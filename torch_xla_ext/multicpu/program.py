@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from jaxlib import _jax
 
-from torch_xla_ext.multicpu import dtypes, translate
+from torch_xla_ext.multicpu import cache, dtypes, translate
 from torch_xla_ext.multicpu.layout import Layout
 from torch_xla_ext.multicpu.strict import Conduct
 from torch_xla_ext.utils import protobuf as pb
 
 _OPTION_OVERRIDES = 7  # A field of CompileOptionsProto.
+_MODULE_NAME = 1  # A field of HloModuleProto.
 _KEEP_NAN = "xla_cpu_enable_fast_min_max", False  # In a maximum, as a TPU does.
 _ids = itertools.count()
 
@@ -70,7 +71,8 @@ class Program:
             options.num_replicas = 1
             options.device_assignment = _jax.DeviceAssignment.create(np.array([[only.id]]))
         devices = [only] if only else client.devices()
-        return client.compile_and_load(self._stablehlo, devices, options)
+        name = pb.submessage(self.module, _MODULE_NAME)
+        return cache.compile_or_load(client, self._stablehlo, devices, options, name)
 
     def describe(self, placed: "Placed") -> None:
         """Compile it for that client, and note what the bridge needs."""

@@ -17,7 +17,7 @@ import torch_xla.runtime as xr
 from jaxlib import _jax, utils, xla_client
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.multicpu import _bridge, dtypes, layout
+from torch_xla_ext.multicpu import _bridge, cache, dtypes, layout
 from torch_xla_ext.multicpu.cluster import Cluster
 from torch_xla_ext.multicpu.program import Placed, Program
 from torch_xla_ext.multicpu.standby import stand_by
@@ -58,7 +58,7 @@ def _connect_all_devices(client: Any, cluster: Cluster) -> None:
     options.num_replicas = len(devices)
     options.device_assignment = _jax.DeviceAssignment.create(np.array([[d.id] for d in devices]))
     module = _jax.hlo_module_from_text(_JOIN_ALL).as_serialized_hlo_module_proto()
-    executable = client.compile_and_load(_jax.mlir.hlo_to_stablehlo(module), devices, options)
+    executable = cache.compile_or_load(client, _jax.mlir.hlo_to_stablehlo(module), devices, options)
     cluster.meet(",".join(map(str, range(len(devices)))), range(len(cluster.ranks)))
     for shard in executable.execute_sharded([]).disassemble_into_single_device_arrays()[0]:
         shard.block_until_ready()
@@ -166,6 +166,7 @@ def _quiet_under_spmd() -> Iterator[None]:
 @_quiet_under_spmd()
 def connect() -> Topology:
     global _runtime
+    layout.take_over_cache()
     place = layout.from_environment()
     if not xr.is_spmd():
         layout.require_assigned_chip(place)
