@@ -1,4 +1,4 @@
-"""Runs test code on real ranks, each a process, with a deadline."""
+"""Runs test code on real ranks, each a process or one of its two threads, with a deadline."""
 
 import contextlib
 import ctypes
@@ -26,6 +26,7 @@ import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
+import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import torch_2_8
 from torch_xla_ext.device import launching
@@ -54,7 +55,7 @@ def _report(function, rank, folder):
     (folder / f"partial{rank}").rename(folder / f"outcome{rank}")
 
 
-def _rank_main(function, rank, world, folder, env, init):
+def _rank_main(function, rank, world, folder, env, init, cores):
     os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Even if pytest is killed.
     os.environ.update(
@@ -68,20 +69,30 @@ def _rank_main(function, rank, world, folder, env, init):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     faulthandler.register(signal.SIGUSR1, log)
 
-    def main():
+    def main(rank):
         if init is not None:
             dist.init_process_group(**init)
-            if "RANK" not in os.environ:  # The ranks have met through a program on the device.
+            if (
+                "RANK" not in os.environ and cores == 1
+            ):  # The ranks have met through a program on the device.
                 torch_xla.sync(wait=True)
                 xm.wait_device_ops()
                 met.clear_all()
         return function(rank, world)
 
-    if "RANK" in os.environ or init is None:
-        _report(main, rank, folder)
+    def report(rank):
+        _report(functools.partial(main, rank), rank, folder)
+
+    if cores == 1 and ("RANK" in os.environ or init is None):
+        report(rank)
     else:  # What `torch_xla.launch` runs in each process. The strict device shifts the ordinals.
-        index = (rank - 1) % world if os.environ["MULTICPU_STRICT"] == "1" else rank
-        _report(lambda: launching.run_process(index, world, main)[rank], rank, folder)
+        count = world // cores
+        index = (rank // cores - int(os.environ["MULTICPU_STRICT"])) % count
+        try:
+            launching.run_process(index, count, lambda: report(xr.global_ordinal()))
+        except BaseException:
+            traceback.print_exc()
+            raise
     time.sleep(3600)  # A rank that left early would look like a failure to its peers.
 
 
@@ -106,7 +117,15 @@ def _collect(pids, folder, awaited, deadline):
 
 @contextlib.contextmanager
 def _forked(
-    function, world, *, backend="xlax", timeout=120, options=None, env=None, by_ordinal=False
+    function,
+    world,
+    *,
+    backend="xlax",
+    timeout=120,
+    options=None,
+    env=None,
+    by_ordinal=False,
+    cores=1,
 ):
     init = backend and {
         "backend": backend,
@@ -125,27 +144,29 @@ def _forked(
         "SHARED_DIR": "{dir}",
     }
     needs_torchrun = by_ordinal or {"LOCAL_RANK", "PJRT_DEVICE"} & set(env or ())
-    if LAUNCHER == "launch" and backend == "xlax" and not needs_torchrun:
+    if cores > 1 or (LAUNCHER == "launch" and backend == "xlax" and not needs_torchrun):
         kept = "MASTER_PORT", "GLOO_SOCKET_IFNAME", "SHARED_DIR"
         launcher = {name: launcher[name] for name in kept}
+    if cores > 1:
+        launcher["MULTICPU_DEVICES_PER_PROCESS"] = cores
     pids = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
-            for rank in range(world):
+            for rank in range(0, world, cores):
                 sys.stdout.flush()
                 if pid := os.fork():
-                    pids.append(pid)
+                    pids += [pid] * cores
                     continue
                 try:
                     if by_ordinal:  # The strict device gives RANK r the ordinal r + 1.
                         launcher["RANK"] = launcher["LOCAL_RANK"] = (rank - 1) % world
-                    _rank_main(function, rank, world, folder, launcher | (env or {}), init)
+                    _rank_main(function, rank, world, folder, launcher | (env or {}), init, cores)
                 finally:
                     os._exit(1)
             yield pids, folder
         finally:
-            for pid in pids:
+            for pid in pids[::cores]:
                 os.kill(pid, signal.SIGKILL)
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
@@ -161,7 +182,8 @@ def run_ranks(function, world=2, *, victims=(), deadline=DEADLINE, **settings):
     With `backend=None` the function creates the group itself. `{rank}` and `{dir}`, a folder that
     the ranks share, are filled in in the values of `env`. Nobody waits for the `victims`.
     `backend`, `timeout` and `options` go to `init_process_group`. With `by_ordinal`, `rank` is the
-    device's ordinal and not RANK, as under accelerate and xla://.
+    device's ordinal and not RANK, as under accelerate and xla://. With `cores=2`, ranks start as
+    under `torch_xla.launch` on a TPU v2 or v3: each is one of the two threads of a process.
     """
     with _forked(function, world, **settings) as (pids, folder):
         return _collect(pids, folder, sorted(set(range(world)) - set(victims)), deadline)

@@ -8,6 +8,8 @@
 #include <thread>
 #include <utility>
 
+#include "siblings.h"
+
 namespace device {
 namespace {
 
@@ -17,23 +19,34 @@ struct Dropped : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-void (*make_launch)(lazy::Launch*, void*, void*, void*, void*);
+void (*make_launch)(lazy::Launch*, lazy::Collection*, void*, void*, void*);
 Task (*completer)(lazy::MultiWait*, Task);
 void (*wait_for_launch)(lazy::MultiWait*);
 
-std::atomic<int64_t> made, handed_over, unreported;
-std::atomic<bool> has_dropped, is_stuck;
+struct Queue {
+  std::string failure() {
+    std::lock_guard lock(mutex);
+    return text;
+  }
+  void set_failure(const std::string& reason) {
+    std::lock_guard lock(mutex);
+    text = reason;
+  }
+
+  std::atomic<int64_t> on_their_way{0}, unreported{0};
+  std::atomic<bool> is_stuck{false};
+  std::mutex mutex;
+  std::string text;
+};
+
+std::atomic<int64_t> made;
+std::atomic<bool> has_dropped;
 // These are never freed, as a launch may end while the process exits.
 std::atomic<const Task*> explain_loss;
-auto* failure_mutex = new std::mutex;
-auto* failure = new std::string;
+auto& devices = *new ForEachDevice<Queue>;
 thread_local lazy::Launch* newest_launch = nullptr;
+thread_local Queue* newest_device = nullptr;
 thread_local bool is_helper = false;
-
-void SetFailure(const std::string& text) {
-  std::lock_guard lock(*failure_mutex);
-  *failure = text;
-}
 
 bool LacksInput(const lazy::Launch& launch) {
   return has_dropped && std::any_of(launch.parameters.begin(), launch.parameters.end(),
@@ -41,28 +54,31 @@ bool LacksInput(const lazy::Launch& launch) {
 }
 
 // On torch_xla's thread, which holds the device's lock.
-void HandOver(lazy::Launch& launch, int64_t number, const Task& task) {
-  bool is_dropped = unreported || is_stuck;
+void HandOver(Queue& queue, lazy::Launch& launch, int64_t number, const Task& task) {
+  bool is_dropped = queue.unreported || queue.is_stuck;
   if (!is_dropped && LacksInput(launch)) {
     is_dropped = true;
-    unreported = number;
+    queue.unreported = number;
   } else if (!is_dropped) {
     try {
       task();
     } catch (const std::exception& error) {
       for (lazy::Unlocker& unlocker : launch.unlockers) unlocker.status = nullptr;
       std::string text = error.what();
-      SetFailure(text.substr(0, text.find("\nException raised from")));  // A C++ stack follows.
+      // A C++ stack follows.
+      queue.set_failure(text.substr(0, text.find("\nException raised from")));
       is_dropped = true;
-      unreported = number;
+      queue.unreported = number;
     }
   }
   if (is_dropped) has_dropped = true;
-  ++handed_over;
-  if (is_dropped) throw Dropped(Failure());
+  --queue.on_their_way;
+  if (is_dropped) throw Dropped(queue.failure());
 }
 
-void MakeLaunch(lazy::Launch* self, void* collection, void* inputs, void* results, void* program) {
+void MakeLaunch(lazy::Launch* self, lazy::Collection* collection, void* inputs, void* results,
+                void* program) {
+  newest_device = &devices[SlotOf(collection->device)];
   make_launch(self, collection, inputs, results, program);
   newest_launch = self;
 }
@@ -72,8 +88,10 @@ void MakeLaunch(lazy::Launch* self, void* collection, void* inputs, void* result
 Task Completer(lazy::MultiWait* self, Task task) {
   lazy::Launch* launch = std::exchange(newest_launch, nullptr);
   if (!launch || &launch->wait != self) return completer(self, std::move(task));
-  return completer(
-      self, [launch, number = ++made, task = std::move(task)] { HandOver(*launch, number, task); });
+  ++newest_device->on_their_way;
+  return completer(self, [queue = newest_device, launch, number = ++made, task = std::move(task)] {
+    HandOver(*queue, *launch, number, task);
+  });
 }
 
 void WaitForLaunch(lazy::MultiWait* self) {
@@ -102,29 +120,27 @@ bool IsHelperThread() { return is_helper; }
 
 int64_t Launches() { return made; }
 bool HasDropped() { return has_dropped; }
-int64_t UnreportedLaunch() { return unreported; }
-
-std::string Failure() {
-  std::lock_guard lock(*failure_mutex);
-  return *failure;
-}
+int64_t UnreportedLaunch() { return devices[OwnSlot()].unreported; }
+std::string Failure() { return devices[OwnSlot()].failure(); }
 
 void Settle() {
-  for (int waits = 0; handed_over < made && waits < 1000; ++waits) {
+  for (int waits = 0; devices[OwnSlot()].on_their_way && waits < 1000; ++waits) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
-void Report() { unreported = 0; }
+void Report() { devices[OwnSlot()].unreported = 0; }
 
 void DropLaunches(const std::string& reason) {
-  if (!reason.empty()) SetFailure(reason);
-  is_stuck = !reason.empty();
+  Queue& queue = devices[OwnSlot()];
+  if (!reason.empty()) queue.set_failure(reason);
+  queue.is_stuck = !reason.empty();
 }
 
 void CheckRead(const lazy::TensorData& tensor) {
   if (!has_dropped) return;
-  if ((unreported && !is_helper) || (tensor.handle && !tensor.handle->HasValue())) ThrowFailure();
+  bool is_unreported = devices[SlotOf(tensor.device)].unreported && !is_helper;
+  if (is_unreported || (tensor.handle && !tensor.handle->HasValue())) ThrowFailure();
 }
 
 void CheckJointRead() {

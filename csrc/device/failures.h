@@ -22,10 +22,13 @@ void OnLostRead(std::function<void()> explain);
 void MarkHelperThread(bool is_one);
 bool IsHelperThread();
 
-// Launches are numbered from 1. This is the number of the last one.
+// The process's launches are numbered from 1. This is the number of the last one.
 int64_t Launches();
 // Whether any launch has failed or was dropped, so that some tensors may have no buffer.
 bool HasDropped();
+
+// The next five are about the calling thread's device.
+
 // The first failed launch that has not been reported, or 0. All later ones are dropped until it is:
 // their collectives would meet those that the peers launched for the failed one.
 int64_t UnreportedLaunch();

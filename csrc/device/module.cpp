@@ -1,5 +1,6 @@
 // Hooks into torch_xla's graph executor, by way of the calls that it makes to torch.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <atomic>
 #include <optional>
@@ -12,6 +13,7 @@
 #include "precision.h"
 #include "reads.h"
 #include "runtime.h"
+#include "siblings.h"
 #include "tracing.h"
 
 namespace py = pybind11;
@@ -53,7 +55,10 @@ lazy::PostOrder RunPostOrder(void* executor, const std::vector<lazy::Value>& roo
 void LockDevice(void* executor, lazy::Collection* collection) {
   EndSparing();
   CheckExecution(*collection);
-  lock_device(executor, collection);
+  {
+    LettingSiblingsRun meanwhile;
+    lock_device(executor, collection);
+  }
   if (!collection->stores_results && collection->may_donate) CheckJointRead();
   // torch would next look at the first shard of an input that has none.
   if (is_sorting && (has_lock || UnreportedLaunch()) && IsSpmd(collection->device)) {
@@ -70,6 +75,7 @@ void Install(const std::string& path) {
   InstallReads(xlac);
   InstallFailures(xlac);
   InstallRuntime(xlac);
+  InstallSiblings(xlac);
   xlac.Redirect(
       "_ZN5torch4lazy17LazyGraphExecutor12RunPostOrderERKSt6vectorINS0_5ValueESaIS3_EEPNS1_"
       "20SyncTensorCollectionE",
@@ -137,6 +143,8 @@ PYBIND11_MODULE(_executor, m) {
       CallBack([&] { return PyObject_CallFunction(function, "s", node.c_str()); });
     });
   });
+  m.def("separate_devices", SeparateDevices);
+  m.def("tensors_made", TensorsMade);
   m.def("mark_helper_thread", MarkHelperThread);
   m.def("is_helper_thread", IsHelperThread);
   m.def("launches", Launches);

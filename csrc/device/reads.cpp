@@ -8,6 +8,7 @@
 
 #include "failures.h"
 #include "graph.h"
+#include "siblings.h"
 
 namespace device {
 namespace {
@@ -58,7 +59,10 @@ void WaitForDevice(void* executor, const lazy::Device& device) {
     const lazy::Node* root = tensor->handle ? nullptr : tensor->ir_value.node.get();
     watching->before_read(root && DependsOnCollective(root));
   }
-  wait_for_device(executor, device);
+  {
+    LettingSiblingsRun meanwhile;
+    wait_for_device(executor, device);
+  }
   CheckRead(*tensor);
 }
 

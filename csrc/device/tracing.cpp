@@ -6,6 +6,8 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "siblings.h"
+
 namespace device {
 namespace {
 
@@ -13,6 +15,7 @@ using ToString = std::string(const lazy::Node*);
 constexpr int kToStringSlot = 9;  // Among the virtual functions of a node.
 
 std::atomic<int64_t> made, quiet_tensors;
+ForEachDevice<std::atomic<int64_t>> made_on;
 std::atomic<void (*)()> alarm_function;
 thread_local std::function<void(const std::string&)> report_node;
 
@@ -27,6 +30,7 @@ void InstallTracing(const Library& xlac) {
 }
 
 void NoteTensor(const lazy::TensorData& tensor) {
+  ++made_on[SlotOf(tensor.device)];
   // Other threads upload batches at their own pace, which would move the alarm.
   thread_local bool is_main = syscall(SYS_gettid) == getpid();
   if (auto alarm = alarm_function.load(); alarm && is_main && ++made > quiet_tensors) alarm();
@@ -34,6 +38,8 @@ void NoteTensor(const lazy::TensorData& tensor) {
     report_node(static_cast<ToString**>(node->vtable)[kToStringSlot](node));
   }
 }
+
+int64_t TensorsMade() { return made_on[OwnSlot()]; }
 
 void SetAlarm(int64_t quiet, void (*alarm)()) {
   made = 0;

@@ -13,6 +13,9 @@ void InstallTracing(const Library& xlac);
 
 void NoteTensor(const lazy::TensorData& tensor);
 
+// On the calling thread's device.
+int64_t TensorsMade();
+
 // Counts the main thread's tensors anew. `alarm` is called for each one after the first `quiet`.
 void SetAlarm(int64_t quiet, void (*alarm)());
 int64_t TensorsSinceAlarmWasSet();

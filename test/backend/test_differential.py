@@ -148,11 +148,12 @@ def _program(seed, device, strict):
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 24))]
 )
-def test_random_programs(seed):
+@pytest.mark.parametrize("cores", [1, 2])
+def test_random_programs(seed, cores):
     strict = seed % 2
     expected = run_ranks(lambda *_: _program(seed, "cpu", strict), WORLD, backend="gloo")
     env = {"MULTICPU_STRICT": strict}
-    actual = run_ranks(lambda *_: _program(seed, "xla", strict), WORLD, env=env)
+    actual = run_ranks(lambda *_: _program(seed, "xla", strict), WORLD, env=env, cores=cores)
     for ours, theirs in zip(actual, expected, strict=True):
         for got, want in zip(ours, theirs, strict=True):
             assert got.dtype == want.dtype

@@ -154,7 +154,7 @@ def test_threads_of_one_process_are_refused(rank, world):
     refused = []
 
     def thread(index):
-        with pytest.raises(NotImplementedError, match="threads cannot be ranks"):
+        with pytest.raises(NotImplementedError, match=r"drives 2 devices.* torch_xla.launch"):
             dist.init_process_group("xlax")
         refused.append(index)
 

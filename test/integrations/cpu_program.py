@@ -463,9 +463,11 @@ def main(rank):
     results |= {probe.__name__: repr(probe(rank)) for probe in LAST_PROBES}
     report = {"results": results}
     if PATCHED:
+        from torch_xla_ext.device.when import THREADS
         from torch_xla_ext.patching.registry import PATCHES
 
         replacing = [patch for patch in PATCHES if patch.needed and patch.replacement]
+        replacing = [patch for patch in replacing if patch.when is not THREADS]  # It has none.
         report["missed"] = [p.slot for p in replacing if " ".join(p.slot) not in reached]
     (FOLDER / f"report{rank}.json").write_text(json.dumps(report))
     dist.barrier()

@@ -14,6 +14,8 @@ versions_kept = torch.autograd._unsafe_preserve_version_counter
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside of one.
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 run_backward = torch.autograd.Variable._execution_engine.run_backward
+# Like any use of the engine, it makes the engine anew after a fork. It starts no thread.
+touch_engine = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 NO_THREAD = "device_ready_queues_"  # In its error for a device that it has no thread for.
 operator_names = torch._C._dispatch_get_all_op_names
 DispatchKey = torch._C.DispatchKey

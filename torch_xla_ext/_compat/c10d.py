@@ -10,9 +10,28 @@ new_group = _c10d.new_group  # torch_xla replaces `dist.new_group`.
 group_rank = _c10d._canonicalize_group_rank
 check_timeout = _c10d._check_valid_timeout
 backend_plugins = dist.Backend._plugins
-world = _c10d._world
+world: Any = _c10d._world
 bindings: Any = torch._C._distributed_c10d  # Has the options of each call, and Gloo.
 GlooOptions = bindings.ProcessGroupGloo._Options
+
+
+class World:
+    """One rank's groups. torch's own class keeps them in the globals of its module."""
+
+    pg_config_info: Any = _c10d._World.pg_config_info
+
+    def __init__(self, *_: Any) -> None:
+        self.default_pg, self.group_count = None, 0
+        for table in ["map", "names", "group_ranks", "backend_config", "to_tag", "coalesce_state"]:
+            setattr(self, f"pg_{table}", {})
+        self.tags_to_pg: dict[str, Any] = {}
+
+
+def replace_world(replacement: Any) -> None:
+    """C++ then knows a group's name only on the thread that made it, and in its backward pass."""
+    global world
+    world = _c10d._world = replacement
+    bindings._set_thread_isolation_mode(True)
 
 
 def attach_gloo(group: dist.ProcessGroup, gloo: Any) -> None:

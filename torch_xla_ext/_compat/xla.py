@@ -14,6 +14,7 @@ from torch_xla._internal import pjrt
 from torch_xla._internal import tpu as tpu
 from torch_xla.experimental import plugins
 
+from torch_xla_ext._compat import _executor
 from torch_xla_ext._compat.tensors import has_own_dispatch
 
 _C = torch_xla._XLAC
@@ -28,7 +29,7 @@ def _stock(name: str) -> Any:
 found_libtpu, found_neuron = torch_xla._found_libtpu, torch_xla._found_libneuronxla
 runtime_started: Callable[[], bool] = _C._xla_runtime_is_initialized
 default_device: Callable[[], str] = _C._xla_get_default_device
-local_devices: Callable[[], list[str]] = _C._xla_get_runtime_devices
+set_default_device: Callable[[str], str] = _C._xla_set_default_device  # Of this thread.
 
 computation_from_proto = _C._xla_op_computation_from_module_proto
 tensor_id: Callable[[torch.Tensor], int] = _C._xla_get_tensor_id
@@ -61,7 +62,8 @@ increment_counter: Callable[[str, int], None] = _C._xla_increment_counter
 
 # For tensors that are not pending. It waits without the GIL, and no patch sees it.
 download_launched: Callable[[_Tensors], list[torch.Tensor]] = _stock("_xla_get_cpu_tensors")
-wait_for_device: Callable[[], None] = functools.partial(_stock("_xla_wait_device_ops"), [])
+wait_for_devices: Callable[[list[str]], None] = _stock("_xla_wait_device_ops")  # Or else for all.
+wait_for_device: Callable[[], None] = functools.partial(wait_for_devices, [])
 when_ready: Callable[[torch.Tensor, Callable[[], None]], None] = _C._on_ready_callback
 NO_BUFFER = "placeholder data|has no shards|async operation is in flight"  # In its errors.
 set_precision: Callable[[str], None] = _stock("_xla_set_mat_mul_precision")
@@ -104,9 +106,19 @@ def start_replica(local_rank: int, local_world_size: int) -> None:
 start_alone: Callable[[], None] = pjrt.initialize_singleprocess
 
 
-def run_on_each_device(function: Callable[[], Any]) -> dict[int, Any]:
-    """Its results by device ordinal. Each device of the started runtime gets a thread."""
-    return pjrt._run_thread_per_device(0, 1, function, lambda *_: None)
+def real_device() -> str:
+    """The thread's default device, by a name such as "TPU:5"."""
+    return str(_C._xla_real_devices([default_device()])[0])
+
+
+def separate_devices(devices: Sequence[str], step_name: Callable[[], str]) -> None:
+    """From now on, what torch_xla keeps for the process is that of the calling thread's device."""
+    global compiled_step_name, tensors_made, wait_for_device
+    _executor.separate_devices([_C._xla_get_device_ordinal(device) for device in devices])
+    for device in devices:
+        set_xm_token(device, None)  # No lock guards the map of tokens while it grows.
+    compiled_step_name, tensors_made = step_name, _executor.tensors_made
+    wait_for_device = lambda: wait_for_devices([real_device()])  # noqa: E731
 
 
 def is_replica() -> bool:

@@ -101,6 +101,7 @@ class _Engines:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
+        self.rank.wait_for_siblings()
         # torch_xla's exit hook waits for the device, which may be stuck.
         with contextlib.ExitStack() as deadlines:
             while self._monitors:

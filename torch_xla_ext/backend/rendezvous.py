@@ -59,14 +59,16 @@ def start_runtime() -> None:
 
 
 def require_one_device_per_process() -> None:
-    if not xla.runtime_started() or (devices := xr.addressable_device_count()) == 1:
+    if not xla.runtime_started() or current_rank().has_siblings:
         return
-    if xr.process_count() > 1 or threading.current_thread() is not threading.main_thread():
+    is_one_of_several = (
+        xr.process_count() > 1 or threading.current_thread() is not threading.main_thread()
+    )
+    if (devices := xr.addressable_device_count()) > 1 and is_one_of_several:
         raise NotImplementedError(
-            f"xlax needs one process for each device, but this process drives {devices} devices, "
-            "as on TPU v2 and v3: torch.distributed keeps one rank for the whole process, so its "
-            "threads cannot be ranks. Use one device in each process, or call xr.use_spmd() before "
-            "init_process_group."
+            f"This process drives {devices} devices, as on TPU v2 and v3, and each needs a rank. "
+            "`xlax run`, torchrun, Lightning and other launchers cannot start those. Use "
+            "torch_xla.launch, or call xr.use_spmd() before init_process_group."
         )
 
 
@@ -117,7 +119,7 @@ def _from_environment(rank: int, size: int, timeout: datetime.timedelta) -> dist
 
 def _has_own_rank() -> bool:
     """Whether RANK is this process's. Some schedulers set it for each host that then spawns."""
-    if "RANK" not in os.environ:
+    if "RANK" not in os.environ or current_rank().has_siblings:
         return False
     if dist.is_torchelastic_launched() or not xla.is_replica() or xr.local_process_count() == 1:
         return True

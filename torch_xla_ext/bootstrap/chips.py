@@ -17,6 +17,8 @@ def require_count(processes: int, chips: int) -> None:
             f"This host has {chips} TPU chip{'s' * (chips != 1)}, but the job starts {processes} "
             f"process{'es' * (processes != 1)} on it. Start {chips}, one for each chip, or call "
             "xr.use_spmd() in a single process."
+            + " On TPU v2 and v3, use torch_xla.launch."
+            * (processes == 2 * chips)
         )
 
 

@@ -19,6 +19,7 @@ from torch_xla_ext.data.host_group import HostGroup
 from torch_xla_ext.data.placement import Placement, SpmdPlacement
 from torch_xla_ext.data.position import Position
 from torch_xla_ext.data.steps import Steps
+from torch_xla_ext.schedule.rank import current_rank
 
 
 def _at_least(minimum: int, **values: Any) -> None:
@@ -52,6 +53,7 @@ class ShardedDeviceLoader:
         host_to_device_transfer_threads: int = 1,
         input_sharding: Any = None,
     ) -> None:
+        current_rank().require_own_process("ShardedDeviceLoader")
         is_wrapper = isinstance(loader, MpDeviceLoader | ShardedDeviceLoader)
         if is_wrapper or isinstance(loader, Dataset) or not isinstance(loader, Iterable):
             advice = "pass the loader that it wraps" if is_wrapper else "wrap a data set in one"

@@ -31,6 +31,7 @@ from torch_xla_ext.device import (  # noqa: F401
     slowness,
     spmd,
     steps,
+    threads,
     topology,
     xm,
 )

@@ -57,7 +57,7 @@ def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> 
                 f"{size}. Start more ranks, or make the mesh smaller."
             )
         startup.init()
-        follower.catch_up()
+        follower().catch_up()
         torch_2_8.make_mesh_groups(mesh, kwargs.get("backend_override"))
     found = (mesh.mesh == dist.get_rank()).nonzero()
     mesh._coordinate_on_dim = found[0].tolist() if len(found) else None

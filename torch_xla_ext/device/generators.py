@@ -25,7 +25,9 @@ _on_device: "weakref.WeakValueDictionary[int, XlaGenerator]" = weakref.WeakValue
 
 
 class XlaGenerator(_Native):
-    device = torch.device("xla", 0)
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("xla", own_index(None) or 0)
 
     def __init__(self) -> None:
         _on_device[tensors.generator_address(self)] = self

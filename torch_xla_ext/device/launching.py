@@ -12,6 +12,7 @@ import multiprocessing.connection
 import pickle
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -21,11 +22,11 @@ import torch
 import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import xla
-from torch_xla_ext.device import when
+from torch_xla_ext.device import threads, when
 from torch_xla_ext.device.topology import require_libtpu
-from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.errors import CollectiveError, name_ranks
 from torch_xla_ext.patching.registry import patch
-from torch_xla_ext.schedule.rank import current_rank, give_each_device_a_rank
+from torch_xla_ext.schedule.rank import current_rank
 
 # After a failure: how long the other ranks get to raise and save, and then to obey SIGTERM.
 _GRACE_SECONDS = 10.0
@@ -37,10 +38,16 @@ class RankTraceback(Exception):
     """The cause of an exception that a rank raised in its own process."""
 
 
+class _Arrival(NamedTuple):
+    ordinal: int
+    ranks_in_process: int
+
+
 class _Outcome(NamedTuple):
     results: dict[int, Any] | None = None  # By device ordinal.
     error: BaseException | None = None
     traceback: str = ""
+    name: str = ""  # Of its rank, or else it is that of the whole process.
 
     @property
     def failed(self) -> bool:
@@ -48,15 +55,12 @@ class _Outcome(NamedTuple):
         return self.error is not None and not is_clean_exit
 
 
-def run_process(index: int, count: int, function: Callable[[], Any]) -> dict[int, Any]:
-    """Start this process's devices and call the function for each, with one on this thread."""
+def run_process(index: int, count: int, function: Callable[[], None]) -> None:
+    """Start this process's devices and call the function for each: on this thread, if for one."""
     xla.start_replica(index, count)
     if xr.addressable_device_count() > 1:
-        give_each_device_a_rank()
-        return xla.run_on_each_device(function)
-    results = {xr.global_ordinal(): function()}
-    current_rank().failures.raise_unreported(settle=True)
-    return results
+        return threads.run_on_each_device(function)
+    function()
 
 
 def _portable(error: BaseException) -> BaseException:
@@ -67,20 +71,30 @@ def _portable(error: BaseException) -> BaseException:
 
 
 def _serve(index: int, count: int, function: Callable[[], Any], pipe: Any) -> None:
-    def announced() -> Any:
-        if xr.addressable_device_count() == 1:
-            pipe.send(xr.global_ordinal())
-        return function()
+    sending = threading.Lock()
+
+    def send(news: _Arrival | _Outcome) -> None:
+        with sending:
+            pipe.send(news)
+
+    def run_rank() -> None:
+        rank, ordinal = current_rank(), xr.global_ordinal()
+        try:
+            send(_Arrival(ordinal, xr.addressable_device_count()))
+            result = function()
+            rank.failures.raise_unreported(settle=True)
+            rank.end(None)
+            rank.failures.raise_unreported(settle=True)
+            send(_Outcome({ordinal: result}, name=f"rank {ordinal}"))
+        except BaseException as error:
+            outcome = _Outcome(None, _portable(error), traceback.format_exc(), f"rank {ordinal}")
+            send(outcome)  # Before the peers hear of it, so that theirs come later.
+            rank.end(error if outcome.failed else None)
 
     try:
-        results = run_process(index, count, announced)
-        current_rank().end(None)
-        current_rank().failures.raise_unreported(settle=True)
-        pipe.send(_Outcome(results))
+        run_process(index, count, run_rank)
     except BaseException as error:
-        outcome = _Outcome(None, _portable(error), traceback.format_exc())
-        pipe.send(outcome)  # Before the peers hear of it, so that theirs come later.
-        current_rank().end(error if outcome.failed else None)
+        send(_Outcome(None, _portable(error), traceback.format_exc()))
     # A peer's device may still need this one's, and a forked process runs no exit hooks.
     parent: Any = multiprocessing.parent_process()
     multiprocessing.connection.wait([pipe, parent.sentinel])
@@ -94,61 +108,70 @@ class _Process:
         self.process = context.Process(target=_serve, args=(index, count, function, theirs))
         self.process.start()
         theirs.close()
-        self.name = f"process {index}"
-        self.outcome: _Outcome | None = None
+        self.outcomes: list[_Outcome] = []
+        self._index, self._running = index, 1
+        self._ordinals: list[int] = []
 
-    def listen(self) -> None:
-        is_alive = self.process.is_alive()
+    @property
+    def has_ended(self) -> bool:
+        """Whether all its ranks have."""
+        return not self._running
+
+    def _note(self, news: _Arrival | _Outcome) -> None:
+        if isinstance(news, _Arrival):
+            self._ordinals.append(news.ordinal)
+            self._running = news.ranks_in_process - len(self.outcomes)
+        else:
+            self._running = self._running - 1 if news.name else 0
+            self.outcomes.append(news._replace(name=news.name or self._name()))
+
+    def _name(self) -> str:
+        return name_ranks(sorted(self._ordinals)) if self._ordinals else f"process {self._index}"
+
+    def listen(self) -> list[_Outcome]:
+        """The outcomes that are new."""
+        is_alive, known = self.process.is_alive(), len(self.outcomes)
         try:
-            while self.outcome is None and self.pipe.poll():
-                if isinstance(news := self.pipe.recv(), int):
-                    self.name = f"rank {news}"
-                else:
-                    self.outcome = news
+            while self._running and self.pipe.poll():
+                self._note(self.pipe.recv())
         except (EOFError, ConnectionError):
             # A dying process closes its sockets first, so a peer may already have reported it.
             self.process.join(_DYING_SECONDS)
             is_alive = self.process.is_alive()
-        if self.outcome is None and not is_alive:
+        if self._running and not is_alive:
             code = self.process.exitcode
             how = (
                 f"exited with code {code}" if code >= 0 else f"died of {signal.Signals(-code).name}"
             )
-            text = f"{self.name} (pid {self.process.pid}) {how} before its function returned."
-            self.outcome = _Outcome(error=RuntimeError(text))
+            text = f"{self._name()} (pid {self.process.pid}) {how} before its function returned."
+            self._note(_Outcome(error=RuntimeError(text)))
+        return self.outcomes[known:]
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
             self.pipe.send(None)
 
 
-def _watch(ranks: list[_Process], deadline: float = math.inf) -> _Process | None:
-    """Wait until all have ended, or for a while after one has failed. Returns that one."""
+def _watch(ranks: list[_Process], deadline: float = math.inf) -> _Outcome | None:
+    """Wait until all have ended, or for a while after one has failed. Returns that failure."""
     culprit = None
-    while (running := [rank for rank in ranks if not rank.outcome]) and time.monotonic() < deadline:
+    while (running := [x for x in ranks if not x.has_ended]) and time.monotonic() < deadline:
         multiprocessing.connection.wait([rank.pipe for rank in running], 0.2)
-        for rank in running:
-            rank.listen()
-        failed = [rank for rank in running if rank.outcome and rank.outcome.failed]
+        failed = [outcome for rank in running for outcome in rank.listen() if outcome.failed]
         if failed and deadline == math.inf:
-            culprit = min(failed, key=_is_victim)
+            culprit = min(failed, key=lambda outcome: isinstance(outcome.error, CollectiveError))
             deadline = time.monotonic() + _GRACE_SECONDS
-            assert culprit.outcome
-            cause = culprit.outcome.traceback or f"{culprit.outcome.error}\n"
+            cause = culprit.traceback or f"{culprit.error}\n"
             print(f"{culprit.name} failed, so the job ends:\n{cause}", end="", file=sys.stderr)
             sys.stderr.flush()
     return culprit
 
 
-def _is_victim(rank: _Process) -> bool:
-    return rank.outcome is not None and isinstance(rank.outcome.error, CollectiveError)
-
-
 def _end(ranks: list[_Process]) -> None:
     """Processes that have done their work may take as long as they need to exit."""
-    is_clean = all(rank.outcome and not rank.outcome.failed for rank in ranks)
+    is_clean = all(rank.has_ended and not any(x.failed for x in rank.outcomes) for rank in ranks)
     for rank in ranks:
-        if rank.outcome:
+        if rank.has_ended:
             rank.release()
         else:
             rank.process.terminate()
@@ -166,7 +189,8 @@ def _end(ranks: list[_Process]) -> None:
 @patch(
     "torch_xla._internal.pjrt:run_multiprocess",
     when.IMPORT_TORCH_XLA,
-    "One rank's exception is printed at once and ends the job. A rank runs on its main thread",
+    "One rank's exception is printed at once and ends the job. "
+    "A rank with a process of its own runs on the main thread",
     "fn args start_method kwargs",
     "physical_chip_count _run_thread_per_device initialize_multiprocess",
 )
@@ -188,12 +212,11 @@ def _run(
     finally:
         _end(ranks)
     results: dict[int, Any] = {}
-    for rank in [culprit] if culprit else ranks:
-        assert rank.outcome
-        if error := rank.outcome.error:
-            if not (text := rank.outcome.traceback):
+    for outcome in [culprit] if culprit else [x for rank in ranks for x in rank.outcomes]:
+        if error := outcome.error:
+            if not (text := outcome.traceback):
                 raise error
-            error.add_note(f"Raised by {rank.name}.")
+            error.add_note(f"Raised by {outcome.name}.")
             raise error from RankTraceback(f"\n{text}")
-        results |= rank.outcome.results or {}
+        results |= outcome.results or {}
     return results

@@ -15,6 +15,7 @@ from torch_xla_ext._compat.tensors import float32_precisions
 from torch_xla_ext.device import when
 from torch_xla_ext.patching.installers import rebind
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.schedule.rank import current_rank
 
 _Original = Callable[..., Any]
 _XLA_NAMES = ("default", "high", "highest")
@@ -27,6 +28,16 @@ def _apply(matmuls: int, convolutions: int) -> None:
     _executor.set_lowering_settings(matmuls + len(_XLA_NAMES) * convolutions)
 
 
+def _of_torch() -> list[int]:
+    return [*map(_TORCH_NAMES.index, float32_precisions())]
+
+
+def _require_own_process() -> None:
+    """torch_xla has one precision, so it would change in the midst of a sibling's step."""
+    if current_rank().scheduler.has_groups:
+        current_rank().require_own_process("Changing the matmul precision once there is a group")
+
+
 class _Precision:
     """Of matmuls and of convolutions, each as an index into the names."""
 
@@ -36,6 +47,8 @@ class _Precision:
         self._tensors_made: int | None = None  # When the step or the job began.
 
     def set_by_user(self, name: str) -> None:
+        if name != xla.precision():
+            _require_own_process()
         xla.set_precision(name)  # It checks the name.
         self._is_users, self._follows_torch = True, False
         self._wanted = self._applied = [_XLA_NAMES.index(xla.precision())] * 2
@@ -45,12 +58,14 @@ class _Precision:
         """Call it once an xlax job has begun."""
         if not (self._is_users or self._follows_torch) and xla.precision() == "default":
             self._follows_torch, self._tensors_made = True, xla.tensors_made()
-            self.note_change()
+            self._wanted = self._applied = _of_torch()
+            _apply(*self._applied)
 
     def note_change(self) -> None:
         """What has been traced keeps its promise, so the precision drops only after the step."""
-        if self._follows_torch:
-            self._wanted = [*map(_TORCH_NAMES.index, float32_precisions())]
+        if self._follows_torch and (wanted := _of_torch()) != self._wanted:
+            _require_own_process()
+            self._wanted = wanted
             has_traced = xla.tensors_made() != self._tensors_made
             self._applied = [*map(max, self._wanted, self._applied)] if has_traced else self._wanted
             _apply(*self._applied)

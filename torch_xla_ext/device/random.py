@@ -17,6 +17,7 @@ from torch_xla_ext.device.startup import is_initialized, prepare
 from torch_xla_ext.patching.registry import patch
 
 if TYPE_CHECKING:
+    from torch_xla_ext.schedule.rank import Rank
     from torch_xla_ext.schedule.seeds import Seeds, State
 
 # A state is saved in checkpoints. It holds its version and then the fields of a `State`.
@@ -32,8 +33,8 @@ def _seeds() -> "Seeds":
 
 def manual_seed(seed: int) -> None:
     prepare()
-    follower.adopt_thread()
-    follower.seed(seed)
+    follower().adopt_thread()
+    follower().seed(seed)
 
 
 def seed() -> None:
@@ -52,7 +53,7 @@ def initial_seed() -> int:
 def get_rng_state(device: Device = None) -> torch.Tensor:
     """A CPU tensor of bytes. Setting it again repeats all later draws, in later steps too."""
     prepare()
-    follower.before_use()
+    follower().before_use()
     packed = _FORMATS[_VERSION].pack(_VERSION, *_seeds().state())
     return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
 
@@ -74,7 +75,7 @@ def _unpack(state: object) -> "State":
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     prepare()
     state = _unpack(new_state)
-    follower.before_change()
+    follower().before_change()
     _seeds().set_state(state)
 
 
@@ -98,7 +99,7 @@ class _Fork:
 
 
 class _Follower:
-    """Makes the device follow torch's seed, as a GPU does.
+    """Makes a rank's device follow torch's seed, as a GPU does.
 
     The rank's threads are the main one and any that makes a group, draws on the device or ends a
     step. Another thread may be one that loads data, and seeds only its own draws. So its seed waits
@@ -117,6 +118,15 @@ class _Follower:
 
     def turn_on(self) -> None:
         self.is_on = True
+
+    def for_rank(self, rank: "Rank") -> "_Follower":
+        """Ranks that share the process each begin with the seed that was set before the launch."""
+        if not rank.has_siblings:
+            return self
+        own = _Follower()
+        own.is_on = self.is_on
+        own._waiting.update(self._waiting)
+        return own
 
     def _after_process_fork(self) -> None:
         """A DataLoader's worker must not touch the runtime that it has inherited."""
@@ -203,7 +213,16 @@ class _Follower:
                 self._waiting.pop(fork.thread, None)
 
 
-follower = _Follower()
+_before_ranks = _Follower()  # A program may set a seed before it imports torch_xla.
+
+
+def follower() -> _Follower:
+    """That of the current rank."""
+    if not _before_ranks.is_on:
+        return _before_ranks
+    from torch_xla_ext.schedule.rank import current_rank
+
+    return current_rank().part(_before_ranks.for_rank)
 
 
 @patch(
@@ -214,7 +233,7 @@ follower = _Follower()
 )
 def _seed(original: Callable[[int], None], seed: int) -> None:
     original(seed)
-    follower.seed(seed)
+    follower().seed(seed)
 
 
 @patch(
@@ -234,7 +253,7 @@ def _fork_rng(
     if forks_xla and devices is not None:
         # torch would take the devices for GPUs.
         devices = list(devices)
-        forks_xla = bool(devices) and follower.is_on and not torch.cuda.is_available()
+        forks_xla = bool(devices) and follower().is_on and not torch.cuda.is_available()
         devices = [] if forks_xla else devices
-    with follower.forked() if forks_xla else contextlib.nullcontext():
+    with follower().forked() if forks_xla else contextlib.nullcontext():
         yield from original(devices, enabled, *args, **kwargs)

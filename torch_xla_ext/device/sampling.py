@@ -57,7 +57,7 @@ def _draws(names: str, why: str) -> Callable[[_Kernel], _Kernel]:
                 args, kwargs["generator"] = args[:-1], args[-1]
             if (generator := kwargs.pop("generator", None)) is None:
                 current_rank().steps.before_work()
-                follower.before_use()
+                follower().before_use()
                 return function(*args, **kwargs)
             if current_rank().scheduler.recording or not generators.is_on_device(generator):
                 return _on_cpu(operator, *args, **kwargs, generator=generator)

@@ -20,14 +20,14 @@ _WHY = "Makes random numbers follow `torch.manual_seed`, wherever xlax cuts the 
 @patch("torch_xla:_XLAC._xla_get_rng_seed", when.IMPORT_TORCH_XLA, _WHY, how=rebind)
 @opaque
 def _get_seed(original: _Original, *args: Any, **kwargs: Any) -> Any:
-    follower.before_use()
+    follower().before_use()
     return original(*args, **kwargs)
 
 
 @patch("torch_xla:_XLAC._xla_set_rng_seed", when.IMPORT_TORCH_XLA, _WHY, how=rebind)
 @opaque
 def _set_seed(original: _Original, *args: Any, **kwargs: Any) -> None:
-    follower.before_change()
+    follower().before_change()
     original(*args, **kwargs)
     (seeds := current_rank().seeds).note_new_base()
     # This also restores a rank's own seed, which must not replace one that the ranks share.
@@ -55,7 +55,7 @@ def _manual_seed(original: _Original, seed: int, device: Any = None) -> None:
 )
 @opaque
 def _seed_of_compiled_graph(original: _Original, device: str) -> Any:
-    follower.before_use()
+    follower().before_use()
     xla.set_seed(mix(xla.get_seed(device), 0), device)
     current_rank().seeds.note_new_base()
     return original(device)
@@ -63,7 +63,7 @@ def _seed_of_compiled_graph(original: _Original, device: str) -> Any:
 
 @contextlib.contextmanager
 def state_kept() -> Iterator[None]:
-    follower.before_use()
+    follower().before_use()
     state = (seeds := current_rank().seeds).state()
     try:
         yield

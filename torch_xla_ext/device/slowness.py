@@ -22,7 +22,7 @@ from torch_xla_ext.device.bound import LIMIT
 from torch_xla_ext.guard.calls import call_site
 from torch_xla_ext.patching.installers import run_once
 from torch_xla_ext.patching.registry import patch
-from torch_xla_ext.schedule.rank import current_rank
+from torch_xla_ext.schedule.rank import for_each_rank
 
 _WARM_UP = 3
 # A counter is suspect if it rose in 8 of 32 steps, as a library may end several in each of its own.
@@ -142,4 +142,4 @@ class Watch:
     how=run_once,
 )
 def _install(_target: str) -> None:
-    current_rank().steps.after_end = Watch().end_step
+    for_each_rank(lambda rank: setattr(rank.steps, "after_end", Watch().end_step))

@@ -29,7 +29,7 @@ def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
     next_seed = rank.steps.begin_end()
     if rank.steps.is_ending:  # A seed that is set just before a batch is fetched is that batch's.
         next_seed = seeds.just_given()
-    follower.before_use()
+    follower().before_use()
     seeds.restore_base()
     token = scheduler.launch(original, *args, **kwargs)
     if next_seed is not None:
@@ -51,7 +51,7 @@ def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
 @opaque
 def _wait_for_device(original: _Original, devices: Any) -> None:
     (rank := current_rank()).failures.require_free_device()
-    original(devices)
+    original(devices or [xla.real_device()] if rank.has_siblings else devices)
     rank.failures.raise_unreported()
     rank.in_flight.merge_ended()
 

@@ -11,3 +11,6 @@ LOCAL_RANK = Moment("When a process whose local rank is not 0 takes its chip")
 # declared: on `import torch`, or on `import torch_xla` if device/corrections.py lists its module.
 XLAX_JOB = Moment("In an xlax job: from its first group, under `xlax run`, or with an integration")
 FIRST_GROUP = Moment("When the first xlax group is made")
+THREADS = Moment(
+    "When `torch_xla.launch` gives each device of a process a thread, as on TPU v2 and v3"
+)

@@ -5,6 +5,7 @@ It runs in every `import torch`, so each later moment imports its own modules.
 
 import functools
 import os
+import threading
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from torch_xla_ext.utils import versions
 
 # torch_xla imports this last. The package itself may be half loaded, as it imports torch and so us.
 _LAST_OF_TORCH_XLA = "torch_xla._internal.c10d_registration"
+_starting = threading.Lock()  # Ranks that share a process get their first groups together.
 
 
 def _add_device_module(_target: str, device_module: Any) -> None:
@@ -48,7 +50,7 @@ def _on_torch_xla(_module: object) -> None:
     # With another torch_xla, the first group or use of MULTICPU says what to install.
     if versions.has_supported_torch():
         from torch_xla_ext.device import corrections  # noqa: F401
-        from torch_xla_ext.integrations import safetensors  # noqa: F401
+        from torch_xla_ext.integrations import safetensors, threads  # noqa: F401
         from torch_xla_ext.integrations.c10d import functional, functional_results  # noqa: F401
         from torch_xla_ext.integrations.fsdp import version_1  # noqa: F401
         from torch_xla_ext.integrations.transformers import generation, models  # noqa: F401
@@ -56,7 +58,7 @@ def _on_torch_xla(_module: object) -> None:
         when.IMPORT_TORCH_XLA.install()
         if startup.is_under_xlax_run():
             when.XLAX_JOB.install()
-        follower.turn_on()
+        follower().turn_on()
 
 
 def declare_for_groups() -> None:
@@ -73,22 +75,28 @@ def declare_for_groups() -> None:
 
 def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
     versions.require_supported_torch()
+    from torch_xla_ext._compat import xla
     from torch_xla_ext.backend import lifecycle
     from torch_xla_ext.device import reads
     from torch_xla_ext.device.precision import precision
     from torch_xla_ext.device.topology import require_libtpu
+    from torch_xla_ext.integrations.threads import EAGER
+    from torch_xla_ext.schedule.rank import current_rank
 
     require_libtpu()
+    if xla.is_eager():
+        current_rank().require_own_process(EAGER)
     declare_for_groups()
     group = lifecycle.create_group(settings, options)
-    when.XLAX_JOB.install()
-    when.FIRST_GROUP.install()
-    reads.watch()
-    startup.accept_local_rank()
-    if startup.is_initialized():
-        startup.init()
-    follower.catch_up()
-    precision.follow_torch()
+    with _starting:
+        when.XLAX_JOB.install()
+        when.FIRST_GROUP.install()
+        reads.watch()
+        startup.accept_local_rank()
+        if startup.is_initialized():
+            startup.init()
+        follower().catch_up()
+        precision.follow_torch()
     return group
 
 

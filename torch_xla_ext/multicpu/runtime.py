@@ -114,7 +114,7 @@ class _Runtime:
         """
         self._exiting.wait()
         try:
-            xla.wait_for_device()
+            xla.wait_for_devices([])
         finally:
             _bridge.close()
 

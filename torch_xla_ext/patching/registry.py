@@ -9,6 +9,7 @@ import functools
 import importlib
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # For each patched package, the versions against which the forms of the targets were checked.
 SUPPORTED: dict[str, str] = {}
 PATCHES: list["Patch"] = []
+_installing = threading.RLock()  # Ranks that share a process come to a moment together.
 
 
 def supports(versions: str, *packages: str) -> None:
@@ -42,6 +44,10 @@ class Moment:
 
     def install(self) -> None:
         """Install all the patches that are due, or raise and install none. Each is tried once."""
+        with _installing:
+            self._install_due()
+
+    def _install_due(self) -> None:
         due = [each for each in PATCHES if each.when is self and each.needed and not each.installed]
         _install([each for each in due if not each.on_import])
         for each in due:

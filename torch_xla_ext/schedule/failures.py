@@ -102,9 +102,8 @@ class Failures:
         if isinstance(error, CollectiveError | torch.OutOfMemoryError):
             return error
         text = str(error)
-        if _executor.has_dropped() and (
-            _executor.failure() in text or re.search(xla.NO_BUFFER, text)
-        ):
+        failure = _executor.has_dropped() and _executor.failure()
+        if failure and (failure in text or re.search(xla.NO_BUFFER, text)):
             return self.report()
         if _OUT_OF_MEMORY in text:  # From the compiler, or from an upload.
             return torch.OutOfMemoryError(f"XLA out of memory. {text}")

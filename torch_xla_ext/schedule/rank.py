@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -21,7 +22,10 @@ T = TypeVar("T")
 
 
 class Rank:
-    def __init__(self) -> None:
+    def __init__(self, thread: threading.Thread | None = None) -> None:
+        """`thread` runs its program, if it shares the process with other ranks."""
+        self.has_siblings = thread is not None
+        self._has_ended = threading.Event()
         self.guards: list[Guard] = []  # Of its open groups that have other members.
         self.activity = _native.Activity()
         self.failures = Failures(self._fail_refused)
@@ -29,7 +33,7 @@ class Rank:
         self.in_flight = InFlight(self.failures, self.completion)
         self.seeds = Seeds(lambda: self.steps.before_seed())
         self.scheduler = Scheduler(self.failures, self.in_flight, self.seeds)
-        self.steps: Steps = Steps(self.scheduler)
+        self.steps: Steps = Steps(self.scheduler, thread or threading.main_thread())
         self._parts: dict[Any, Any] = {}
         self._endings: list[Callable[[BaseException | None], None]] = []
 
@@ -62,8 +66,21 @@ class Rank:
 
     def end(self, error: BaseException | None) -> None:
         """The rank's program has ended, well or with this error."""
+        self._has_ended.set()
         for ending in self._endings:
             ending(error)
+
+    def wait_for_siblings(self) -> None:
+        """Call it before anything that may end the process, as they may be saving their work."""
+        for rank in list(_by_device.values()):
+            rank._has_ended.wait()
+
+    def require_own_process(self, feature: str) -> None:
+        if self.has_siblings:
+            raise NotImplementedError(
+                f"{feature} needs a process for each rank, but here the ranks are threads, as on "
+                "TPU v2 and v3. See docs/tpu.md for what works there, or use a v4 or later."
+            )
 
     def _fail_refused(self, number: int, error: Exception) -> None:
         """Otherwise this rank's next collective would meet the one that its peers are still in."""
@@ -75,6 +92,7 @@ class Rank:
 
 _whole_process = Rank()
 _by_device: dict[str, Rank] = {}
+_setups: list[Callable[[Rank], None]] = []
 
 
 def current_rank(device: torch.device | None = None) -> Rank:
@@ -84,10 +102,18 @@ def current_rank(device: torch.device | None = None) -> Rank:
     return _by_device[str(device or xla.default_device())]
 
 
-def give_each_device_a_rank() -> None:
+def give_thread_a_rank() -> None:
     """For a process that drives each of its devices from a thread of its own."""
-    for index in range(len(xla.local_devices())):
-        _by_device[f"xla:{index}"] = Rank()
+    rank = _by_device[xla.default_device()] = Rank(threading.current_thread())
+    for setup in _setups:
+        setup(rank)
+
+
+def for_each_rank(setup: Callable[[Rank], None]) -> None:
+    """Call it for the ranks of this process, and for those to come."""
+    _setups.append(setup)
+    for rank in [_whole_process, *_by_device.values()]:
+        setup(rank)
 
 
 @contextlib.contextmanager

@@ -33,9 +33,9 @@ def _is_on_xla(optimizer: Optimizer) -> bool:
 class Steps:
     """Only the thread that trains ends a step. Others may load data and call modules meanwhile."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, thread: threading.Thread) -> None:
         self._scheduler = scheduler
-        self._thread = threading.main_thread()  # Until an optimizer steps on another.
+        self._first_thread = self._thread = thread  # Until an optimizer steps on another.
         self._auto_sync = True
         self._holds = 0
         self.after_end: Callable[[], None] = lambda: None
@@ -77,7 +77,7 @@ class Steps:
 
     def may_launch(self) -> bool:
         """Fused collectives are pending only where this is false, so no peer is held up."""
-        trainer = self._thread if self._thread.is_alive() else threading.main_thread()
+        trainer = self._thread if self._thread.is_alive() else self._first_thread
         if threading.current_thread() is not trainer or self.is_ending or self._holds:
             return False
         return (

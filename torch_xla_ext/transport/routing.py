@@ -29,7 +29,7 @@ def own_replica(rank: Rank) -> ReplicaInfo | None:
     """None while this process has not started its runtime."""
     if not xla.runtime_started():
         return None
-    counts = xr.global_device_count(), xr.addressable_device_count()
+    counts = xr.global_device_count(), 1 if rank.has_siblings else xr.addressable_device_count()
     return ReplicaInfo(xr.global_ordinal(), *counts, rank.launches_alone)
 
 

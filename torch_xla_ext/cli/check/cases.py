@@ -166,4 +166,5 @@ def _groups(size: int, timeout: datetime.timedelta) -> Iterator[Case]:
 
 def cases(size: int, timeout: datetime.timedelta) -> list[Case]:
     skip = "needs a job on one host" if xr.local_process_count() != size else None
+    skip = "needs a process for each rank" if current_rank().has_siblings else skip
     return [*_world(size), *_groups(size, timeout), *(Case(n, None, skip) for n in START_UPS)]

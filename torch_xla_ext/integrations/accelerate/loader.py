@@ -8,17 +8,24 @@ places: accelerate's loader runs on the script's thread, and draws on a prefetch
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 from accelerate import DistributedType, PartialState
-from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard, MpDeviceLoaderWrapper
+from accelerate.data_loader import (
+    DataLoaderDispatcher,
+    IterableDatasetShard,
+    MpDeviceLoaderWrapper,
+    get_sampler,
+)
+from torch.utils.data import DistributedSampler, SequentialSampler
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from torch_xla_ext._compat import xla
+from torch_xla_ext.device import random
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.prefetching import PrefetchedLoader
 from torch_xla_ext.patching.installers import replaced
@@ -103,12 +110,39 @@ def _as_off_xla() -> contextlib.AbstractContextManager[None]:
     return replaced(PartialState(), "distributed_type", DistributedType.MULTI_CPU)
 
 
+def _prepare_beside_siblings(prepare: _Original, dataloader: Any, **settings: Any) -> Any:
+    """Threads share the CPU's generators, so the order comes from the seed of the rank's device."""
+    rank, sampler = current_rank(), get_sampler(dataloader)
+    if "torch" in (settings.get("rng_types") or ()):
+        rank.require_own_process('rng_types=["torch"]')
+    if settings.get("data_seed") is None:
+        settings["data_seed"] = random.initial_seed()
+    for owner in (sampler, dataloader):  # The loader's own generator seeds its workers.
+        if getattr(owner, "generator", False) is None:
+            random.follower().before_use()
+            owner.generator = torch.Generator().manual_seed(rank.seeds.draw())
+    prepared = prepare(dataloader, **settings)
+    has_one_order = isinstance(sampler, SequentialSampler | DistributedSampler | Sequence)
+    if not (
+        has_one_order or hasattr(sampler, "generator") or isinstance(prepared, DataLoaderDispatcher)
+    ):
+        rank.require_own_process(
+            "Without dispatch_batches=True, preparing a stream or a sampler that has no `generator`"
+        )
+    return prepared
+
+
 @patch(_PREPARE, when.ACCELERATE, _WHY, "dataloader device", "XLA DataLoaderShard")
 def _prepare(
     original: _Original, dataloader: Any, device: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    with _as_off_xla():
-        prepared = original(dataloader, None, *args, **kwargs)
+    def prepare(loader: Any, **settings: Any) -> Any:
+        with _as_off_xla():
+            return original(loader, None, *args, **settings)
+
+    if current_rank().has_siblings:
+        prepare = functools.partial(_prepare_beside_siblings, prepare)
+    prepared = prepare(dataloader, **kwargs)
     return _Loader(prepared, device or PartialState().device)
 
 

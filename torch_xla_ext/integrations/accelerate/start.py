@@ -11,8 +11,9 @@ from typing import Any
 
 from accelerate import DistributedType
 
+from torch_xla_ext.device.when import THREADS
 from torch_xla_ext.integrations.accelerate import checkpoints, fsdp, when
-from torch_xla_ext.patching.installers import replaced
+from torch_xla_ext.patching.installers import replaced, wrap
 from torch_xla_ext.patching.registry import patch
 
 _Original = Callable[..., Any]
@@ -39,6 +40,12 @@ def _start(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
                 os.environ[name] = value
     if vars(self).get("downcast_bfloat"):
         self.downcast_bfloat = False
+
+
+@patch("accelerate:state.is_torch_xla_available", THREADS, _KEEPS, "check_is_tpu", how=wrap)
+def _hide_tpu(original: _Original, check_is_tpu: bool = False) -> bool:
+    """A sibling would see the variables before they are put back."""
+    return not check_is_tpu and bool(original())
 
 
 @patch(

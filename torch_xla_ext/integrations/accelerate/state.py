@@ -10,6 +10,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from accelerate.state import PartialState
 
+from torch_xla_ext.device.index import local_rank
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.options import NAME
 from torch_xla_ext.patching.registry import patch
@@ -97,7 +98,7 @@ def _start(original: Callable[..., None], self: Any, cpu: bool = False, **kwargs
     if size == 1:
         xm.set_replication(self.device, [])
     self.process_index, self.num_processes = rank, size
-    self.local_process_index = int(os.environ.get("LOCAL_RANK", xr.local_ordinal()))
+    self.local_process_index = local_rank()
 
 
 @patch(

@@ -1,6 +1,7 @@
 """How torch comes to create an xlax group. Every `import torch` loads this, so it loads little."""
 
 import datetime
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch_xla_ext.utils import versions
 
 C10D = "torch.distributed.distributed_c10d"
 _plugin: Any = None  # torch's record of how to create an xlax group.
+_builders: set[int] = set()  # The threads that are creating one.
+_builders_lock = threading.Lock()
 
 
 def _names_xlax(backend: object) -> bool:
@@ -36,11 +39,16 @@ def _build_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         check_device(kwargs.pop("device_id"))  # A process has one device, so no group is bound.
     if len(args) < 4 or not _names_xlax(args[3]):
         return original(*args, **kwargs)
-    c10d.backend_plugins[NAME.upper()] = _plugin
+    with _builders_lock:
+        _builders.add(threading.get_ident())
+        c10d.backend_plugins[NAME.upper()] = _plugin
     try:
         return original(*args[:3], dist.Backend(NAME), *args[4:], **kwargs)
     finally:
-        del c10d.backend_plugins[NAME.upper()]
+        with _builders_lock:
+            _builders.remove(threading.get_ident())
+            if not _builders:
+                del c10d.backend_plugins[NAME.upper()]
 
 
 @patch(

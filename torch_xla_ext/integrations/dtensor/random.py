@@ -38,7 +38,7 @@ def _start(
     if device_mesh.device_type != "xla":
         return original(tracker, device_mesh, run_state_sync)
     tracker._device, tracker._use_distribute_region = torch.device("xla"), True
-    follower.before_use()
+    follower().before_use()
     shared = [current_rank().seeds.state().shared]
     if run_state_sync:  # As on GPUs, all ranks start from the state of rank 0.
         dist.broadcast_object_list(shared, 0)
@@ -56,7 +56,7 @@ def _draw(
     if not (on_xla and tracker.distribute_region_enabled):  # A process has only one tracker.
         yield
         return
-    follower.before_use()
+    follower().before_use()
     state = current_rank().seeds.state()
     if generator is None:
         seed, state = state.shared, state._replace(shared=mix(state.shared, 0))

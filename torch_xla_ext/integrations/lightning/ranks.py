@@ -11,6 +11,7 @@ from torch_xla_ext._compat import xla
 from torch_xla_ext.bootstrap import chips
 from torch_xla_ext.device import random, startup
 from torch_xla_ext.options import NAME
+from torch_xla_ext.schedule.rank import current_rank
 
 
 def has_xla_device() -> bool:
@@ -20,6 +21,7 @@ def has_xla_device() -> bool:
 
 def count_on_host(devices: Any) -> int:
     """The number of processes that Lightning's `devices` argument asks for."""
+    current_rank().require_own_process("Lightning")
     if devices in ("auto", -1, "-1"):
         if place := chips.local_place():
             return place[1]
@@ -53,7 +55,7 @@ def start_alone() -> None:
         xla.start_alone()
     # With several ranks, making the group does these.
     startup.prepare()
-    random.follower.catch_up()
+    random.follower().catch_up()
 
 
 def require_processes(expected: int) -> None:
