@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -338,6 +339,11 @@ def _lightning():
     importlib.import_module("lightning").Fabric()
 
 
+def _lm_eval():
+    sys.path.append(f"{sys.prefix}/for-tests/lm_eval")  # `make test` installs it.
+    importlib.import_module("lm_eval.evaluator").evaluate(None, {})
+
+
 def _transformers(use):
     import transformers
 
@@ -379,7 +385,7 @@ SLOW_TO_IMPORT = {
     "Lightning": _lightning,
     "Trainer": lambda: _transformers("Trainer"),
     "generate": lambda: _transformers("generate"),
-    "lm_eval": lambda: importlib.import_module("lm_eval.evaluator").evaluate(None, {}),
+    "lm_eval": _lm_eval,
 }
 
 

@@ -29,6 +29,7 @@ def _stock(name: str) -> Any:
 found_libtpu, found_neuron = torch_xla._found_libtpu, torch_xla._found_libneuronxla
 runtime_started: Callable[[], bool] = _C._xla_runtime_is_initialized
 default_device: Callable[[], str] = _C._xla_get_default_device
+local_devices: Callable[[], list[str]] = _C._xla_get_runtime_devices
 set_default_device: Callable[[str], str] = _C._xla_set_default_device  # Of this thread.
 
 computation_from_proto = _C._xla_op_computation_from_module_proto

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch_xla_ext._compat import torch_2_8, xla
+from torch_xla_ext._compat import xla
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.device import when
 from torch_xla_ext.device.precision import precision
@@ -92,14 +92,3 @@ def _upload(original: _Original, *args: Any, **kwargs: Any) -> Any:
 def _exit(original: _Original) -> None:
     original()
     current_rank().failures.raise_unreported()
-
-
-@patch(
-    "torch.distributed.distributed_c10d:barrier",
-    when.FIRST_GROUP,
-    "`torch.compile` leaves it out of its graph without a warning about torch's own code",
-    needed=not torch_2_8.INSTALLED,  # There xlax has a barrier of its own.
-)
-@opaque
-def _barrier(original: _Original, *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs)

@@ -91,14 +91,14 @@ class _Step:
         self.name = ""  # Set while `torch_xla.compile(f)` traces.
 
 
-def _graph_name(*_: Any) -> str:
+_OWN_NAME = "Each device has its own name for the step that `torch_xla.compile` is tracing"
+
+
+@patch("torch_xla:_XLAC._get_current_graph_name", when.THREADS, _OWN_NAME, how=rebind)
+def _graph_name(_original: _Original | None = None) -> str:
     return current_rank().part(_Step).name
 
 
-def _set_graph_name(_original: _Original, *name: str) -> None:
-    [current_rank().part(_Step).name] = name
-
-
-for _name, _function in {"get": _graph_name, "set": _set_graph_name}.items():
-    _why = "Each device has its own name for the step that `torch_xla.compile` is tracing"
-    patch(f"torch_xla:_XLAC._{_name}_current_graph_name", when.THREADS, _why, how=rebind)(_function)
+@patch("torch_xla:_XLAC._set_current_graph_name", when.THREADS, _OWN_NAME, how=rebind)
+def _set_graph_name(_original: _Original, name: str) -> None:
+    current_rank().part(_Step).name = name

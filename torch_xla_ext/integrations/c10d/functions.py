@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_xla_ext._compat import c10d
+from torch_xla_ext._compat import c10d, torch_2_8
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend import object_ops
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
@@ -61,3 +61,14 @@ for_xlax_groups("_set_pg_timeout", "torch knows only its own backends' timeouts"
 def _new_group(original: _Original, *args: Any, **kwargs: Any) -> Any:
     backend = (args[2] if len(args) > 2 else kwargs.get("backend")) or dist.get_backend()
     return (original if backend == "xla" else c10d.new_group)(*args, **kwargs)
+
+
+@patch(
+    "torch.distributed.distributed_c10d:barrier",
+    when.FIRST_GROUP,
+    "`torch.compile` leaves it out of its graph without a warning about torch's own code",
+    needed=not torch_2_8.INSTALLED,  # There xlax has a barrier of its own.
+)
+@opaque
+def _barrier(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
