@@ -50,6 +50,11 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_sep("!", f"{count} tests did not run: {NO_COMPILER}", red=True)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def jobs_keep_their_files_apart_from_the_users(tmp_path_factory):
+    os.environ["XLAX_RUNTIME_DIR"] = str(tmp_path_factory.mktemp("runtime"))
+
+
 @pytest.fixture(autouse=True)
 def parent_stays_cold():
     yield

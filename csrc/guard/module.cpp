@@ -11,18 +11,30 @@ namespace py = pybind11;
 namespace guard {
 
 PYBIND11_MODULE(_native, m) {
+  py::class_<Stream, std::shared_ptr<Stream>>(m, "Stream")
+      .def(py::init([](std::string id, std::string label, std::string pickled) {
+        return new Stream{std::move(id), std::move(label), std::move(pickled)};
+      }));
+  py::class_<Kind, std::shared_ptr<Kind>>(m, "Kind").def(
+      py::init<std::shared_ptr<Stream>, std::string, std::string, bool>());
+
   py::class_<Activity, std::shared_ptr<Activity>>(m, "Activity")
       .def(py::init<>())
-      .def("record", &Activity::Record)
+      .def("start", &Activity::Start)
+      .def("save", &Activity::Save)
+      .def("saved", [](Activity& self) { return py::bytes(self.Saved()); })
+      .def("beacons", &Activity::Beacons)
+      .def("publish", &Activity::Publish)
       .def("add_waiting", [](Activity& self, int change) { self.waiting += change; })
       .def("stack_is_wanted", &Activity::StackIsWanted)
       .def("show_stack", &Activity::ShowStack);
 
   py::class_<Beacon>(m, "Beacon")
-      .def(py::init<int, std::string, std::shared_ptr<Activity>>())
+      .def(py::init<int, std::string, std::shared_ptr<Activity>, std::shared_ptr<Stream>>())
       .def("stop", &Beacon::Stop)
       .def("farewells", &Beacon::Farewells)
-      .def("enter", [](Beacon& self, int64_t number) { self.entered = number; })
+      .def("begin", &Beacon::Begin)
+      .def("withdraw", &Beacon::Withdraw)
       .def_property("verdict", &Beacon::Verdict, &Beacon::SetVerdict);
 
   py::class_<Status>(m, "Status")
@@ -33,20 +45,24 @@ PYBIND11_MODULE(_native, m) {
       .def_readonly("entered", &Status::entered)
       .def_readonly("waiting", &Status::waiting)
       .def_readonly("history", &Status::history)
+      .def_readonly("report", &Status::report)
       .def_readonly("stack", &Status::stack)
       .def_readonly("verdict", &Status::verdict);
 
-  auto probe = [](const std::vector<Address>& beacons, const std::string& token,
-                  const std::string& verdict, double seconds, const std::string& farewell) {
+  m.attr("STACK") = +Request::kStack;
+  m.attr("REPORT") = +Request::kReport;
+  m.attr("SAVE") = +Request::kSave;
+  auto probe = [](const std::vector<Contact>& beacons, double seconds, int wishes,
+                  const std::string& verdict, const std::string& farewell) {
     // No guard object: at exit, taking the GIL back unwinds a daemon thread, which a destructor
     // would turn into an abort.
     PyThreadState* thread = PyEval_SaveThread();
-    std::vector<Status> statuses = Probe(beacons, token, verdict, farewell, seconds);
+    std::vector<Status> statuses = Probe(beacons, {wishes, verdict, farewell}, seconds);
     PyEval_RestoreThread(thread);
     return statuses;
   };
-  m.def("probe", probe, py::arg("beacons"), py::arg("token"), py::arg("verdict"),
-        py::arg("seconds"), py::arg("farewell") = "");
+  m.def("probe", probe, py::arg("beacons"), py::arg("seconds"), py::arg("wishes") = 0,
+        py::arg("verdict") = "", py::arg("farewell") = "");
 
   auto advance = [](Agreement& self, double seconds) {
     PyThreadState* thread = PyEval_SaveThread();
@@ -79,8 +95,7 @@ PYBIND11_MODULE(_native, m) {
   });
 
   py::class_<Watchdog>(m, "Watchdog")
-      .def(py::init<std::vector<Address>, std::vector<int>, int, std::string,
-                    std::shared_ptr<Activity>>())
+      .def(py::init<std::vector<Contact>, std::vector<int>, int, std::shared_ptr<Activity>>())
       .def("feed", &Watchdog::Feed)
       .def("stop", &Watchdog::Stop);
 }

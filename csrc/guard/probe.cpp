@@ -10,8 +10,6 @@
 #include <cstdlib>
 #include <list>
 
-#include "beacon.h"
-
 namespace guard {
 namespace {
 
@@ -22,14 +20,16 @@ constexpr size_t kMaxOpenSockets = 128;
 // One request and its reply, over a non-blocking socket.
 class Query {
  public:
-  Query(const Address& address, const std::string& request, Clock::time_point deadline,
-        Status& status)
-      : deadline(deadline), request_(request), status_(status) {
+  Query(const Contact& contact, const std::string& body, Clock::time_point deadline, Status& status)
+      : deadline(deadline),
+        request_(CallersHalf(std::get<2>(contact)) + body),
+        proof_(BeaconsHalf(std::get<2>(contact))),
+        status_(status) {
+    const auto& [host, port, key] = contact;
     addrinfo hints{}, *found = nullptr;
     hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
     hints.ai_socktype = SOCK_STREAM;
-    std::string port = std::to_string(address.second);
-    if (getaddrinfo(address.first.c_str(), port.c_str(), &hints, &found) != 0) {
+    if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) {
       done = true;
       return;
     }
@@ -44,7 +44,7 @@ class Query {
 
   short Awaited() const { return sent_ < request_.size() ? POLLOUT : POLLIN; }
 
-  void Advance(const std::string& token) {
+  void Advance() {
     if (sent_ < request_.size()) {
       ssize_t count = send(fd, request_.data() + sent_, request_.size() - sent_, MSG_NOSIGNAL);
       if (count < 0) return OnError();
@@ -58,14 +58,15 @@ class Query {
     if (count > 0 && reply_.size() < 2 * kMaxMessageBytes) return;
     done = true;
     std::vector<std::string> fields = SplitFields(reply_);
-    if (fields.size() == 6 && fields[0] == token) {
+    if (fields.size() == 7 && fields[0] == proof_) {
       status_ = {Status::State::kAlive,
                  std::atoll(fields[1].c_str()),
                  fields[2] != "0",
                  fields[3],
                  fields[4],
-                 fields[5]};
-    } else if (!reply_.empty() && fields[0] != token) {
+                 fields[5],
+                 fields[6]};
+    } else if (!reply_.empty() && fields[0] != proof_) {
       status_.state = Status::State::kGone;  // Something else has its port now.
     }
   }
@@ -81,7 +82,7 @@ class Query {
     done = true;
   }
 
-  const std::string& request_;
+  const std::string request_, proof_;
   Status& status_;
   size_t sent_ = 0;
   std::string reply_;
@@ -89,16 +90,29 @@ class Query {
 
 }  // namespace
 
-std::vector<Status> Probe(const std::vector<Address>& beacons, const std::string& token,
-                          const std::string& verdict, const std::string& farewell, double seconds) {
-  const std::string request = token + '\0' + verdict + '\0' + farewell;
+std::vector<std::string> SplitFields(const std::string& message) {
+  std::vector<std::string> fields(1);
+  for (char c : message) {
+    if (c == '\0') {
+      fields.emplace_back();
+    } else {
+      fields.back() += c;
+    }
+  }
+  return fields;
+}
+
+std::vector<Status> Probe(const std::vector<Contact>& beacons, const Request& request,
+                          double seconds) {
+  const std::string body =
+      '\0' + request.verdict + '\0' + request.farewell + '\0' + std::to_string(request.wishes);
   const auto patience =
       std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
   std::vector<Status> statuses(beacons.size());
   std::list<Query> open;
   for (size_t next = 0; next < beacons.size() || !open.empty();) {
     for (; next < beacons.size() && open.size() < kMaxOpenSockets; ++next) {
-      open.emplace_back(beacons[next], request, Clock::now() + patience, statuses[next]);
+      open.emplace_back(beacons[next], body, Clock::now() + patience, statuses[next]);
     }
     open.remove_if([](Query& query) { return query.done || Clock::now() > query.deadline; });
     if (open.empty()) continue;
@@ -107,7 +121,7 @@ std::vector<Status> Probe(const std::vector<Address>& beacons, const std::string
     poll(polled.data(), polled.size(), 50);
     auto event = polled.begin();
     for (Query& query : open) {
-      if ((event++)->revents) query.Advance(token);
+      if ((event++)->revents) query.Advance();
     }
   }
   return statuses;

@@ -7,8 +7,6 @@
 #include <sstream>
 #include <thread>
 
-#include "beacon.h"
-
 namespace guard {
 namespace {
 
@@ -18,13 +16,12 @@ double CpuSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
 
 }  // namespace
 
-Watchdog::Watchdog(std::vector<Address> beacons, std::vector<int> ranks, int own_rank,
-                   std::string token, std::shared_ptr<Activity> activity)
+Watchdog::Watchdog(std::vector<Contact> beacons, std::vector<int> ranks, int own_rank,
+                   std::shared_ptr<Activity> activity)
     : state_(std::make_shared<State>()), pid_(getpid()) {
   state_->beacons = std::move(beacons);
   state_->ranks = std::move(ranks);
   state_->own_rank = own_rank;
-  state_->token = std::move(token);
   state_->activity = std::move(activity);
   std::thread([state = state_] { Watch(*state); }).detach();
 }
@@ -61,7 +58,8 @@ void Watchdog::Fire(const State& state) {
          << " has stalled past the group's timeout, and the call that waits for it cannot be made"
             " to raise. Ending the process with code "
          << kStalledExitCode << ". Each rank's last calls:\n";
-  std::vector<Status> statuses = Probe(state.beacons, state.token, "", "", 2.0);
+  state.activity->Save();
+  std::vector<Status> statuses = Probe(state.beacons, {Request::kSave}, 2.0);
   for (size_t i = 0; i < statuses.size(); ++i) {
     if (state.ranks[i] == state.own_rank) {  // Its beacon has stopped if the process is exiting.
       statuses[i].state = Status::State::kAlive;
@@ -73,6 +71,9 @@ void Watchdog::Fire(const State& state) {
     report << "\n";
     std::istringstream calls(statuses[i].history);
     for (std::string call; std::getline(calls, call);) report << "    " << call << "\n";
+  }
+  if (std::string path = state.activity->Saved(); !path.empty()) {
+    report << "This rank's flight record is " << path << "\n";
   }
   const std::string text = report.str();
   [[maybe_unused]] ssize_t written = write(STDERR_FILENO, text.data(), text.size());

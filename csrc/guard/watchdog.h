@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "beacon.h"
+#include "activity.h"
 #include "probe.h"
 
 namespace guard {
@@ -19,7 +19,7 @@ inline constexpr int kStalledExitCode = 70;
 // the GIL, so it works when a thread that holds the GIL is stuck on the device.
 class Watchdog {
  public:
-  Watchdog(std::vector<Address> beacons, std::vector<int> ranks, int own_rank, std::string token,
+  Watchdog(std::vector<Contact> beacons, std::vector<int> ranks, int own_rank,
            std::shared_ptr<Activity> activity);
   ~Watchdog() { Stop(); }
 
@@ -30,10 +30,9 @@ class Watchdog {
 
  private:
   struct State {
-    std::vector<Address> beacons;
+    std::vector<Contact> beacons;
     std::vector<int> ranks;
     int own_rank;
-    std::string token;
     std::shared_ptr<Activity> activity;
     std::mutex mutex;
     std::condition_variable wake;

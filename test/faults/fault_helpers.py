@@ -1,6 +1,10 @@
 """What the tests of faults share."""
 
+import contextlib
+import ctypes
 import datetime
+import io
+import json
 import os
 import pickle
 import re
@@ -11,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torch_xla_ext import CollectiveError
+from torch_xla_ext import CollectiveError, cli
 from torch_xla_ext.transport.device import Device
 
 from harness import same, shared_dir
@@ -80,3 +84,30 @@ def can_be_saved(weights, value, how):
 def wait_for(name):
     while not (shared_dir() / name).exists():
         time.sleep(0.02)
+
+
+OWN_FILES = {"XLAX_RUNTIME_DIR": "{dir}"}
+
+
+def status(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert cli.main(["status", *map(str, arguments)]) == 0
+    return output.getvalue()
+
+
+def status_once(holds, *arguments):
+    """The ranks of the only job, as soon as `holds` of them."""
+    for _ in range(100):
+        [job] = json.loads(status("--json", *arguments))["jobs"]
+        if holds(job["ranks"]):
+            return job["ranks"]
+        time.sleep(0.2)
+    pytest.fail(f"the status stays {job}")
+
+
+def states(*expected):
+    return lambda rows: tuple(row["state"] for row in rows) == expected
+
+
+def hold_the_gil():
+    ctypes.PyDLL(None).sleep(600)

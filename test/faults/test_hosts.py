@@ -21,7 +21,8 @@ import torch_xla
 from torch_xla_ext import CollectiveError
 from torch_xla_ext.transport.device import Device
 
-from harness import run_ranks, same, started
+from fault_helpers import states, status_once, stop
+from harness import run_ranks, same, shared_dir, started
 
 SCRIPT = Path(__file__).parent / "scripts" / "two_hosts.py"
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # Reserved for examples.
@@ -249,3 +250,21 @@ def test_spawned_workers_on_two_hosts(hosts):
         same(x, [1111])
 
     run_ranks(work, 4, backend=None)
+
+
+def test_status_reaches_the_other_host_from_either(hosts):
+    def work(rank, world):
+        move_to(hosts[rank // 2], f"host{rank // 2}")
+        os.environ["LOCAL_RANK"] = str(rank % 2)
+        os.environ["XLAX_RUNTIME_DIR"] = str(shared_dir() / f"host{rank // 2}")
+        dist.init_process_group("xlax")
+        dist.barrier()
+        if rank % 2:
+            stop("absent" if rank == 1 else "frozen")
+        dist.all_reduce(torch.ones(1), async_op=True)
+        rows = status_once(states("waiting", "behind", "waiting", "frozen"), "--stack", 1)
+        assert [row["host"] for row in rows] == ["host0", "host0", "host1", "host1"]
+        assert rows[1]["stack"][-1].endswith(" in stop")
+
+    env = {"LOCAL_WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": LINK, "MASTER_ADDR": ADDRESSES[0]}
+    run_ranks(work, 4, backend=None, victims=[1, 3], env=env)

@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import os
+import pickle
 import re
 import runpy
 import signal
@@ -66,7 +67,7 @@ def start():
 
 
 @pytest.mark.parametrize("gil", ["free", "held"])
-def test_a_read_that_cannot_raise_ends_the_process(gil):
+def test_a_read_that_cannot_raise_ends_the_process(gil, tmp_path):
     def program(rank):
         start()
         if rank == 1:
@@ -83,7 +84,8 @@ def test_a_read_that_cannot_raise_ends_the_process(gil):
     def main(rank, world):
         return to_the_end(lambda: program(rank))
 
-    code, output = run_ranks(main, 3, backend=None, victims=[1, 2])[0]
+    env = {"TORCH_FR_DUMP_TEMP_FILE": tmp_path / "rank_"}
+    code, output = run_ranks(main, 3, backend=None, victims=[1, 2], env=env)[0]
     assert code == STALLED
     from_python, _, report = output.partition(ENDING)
     assert ("rank 1 stopped answering" in from_python) == (gil == "free")
@@ -94,6 +96,24 @@ def test_a_read_that_cannot_raise_ends_the_process(gil):
         rf"  rank 2:\n{common}    recv\(cpu float32\[7\], src=0, tag=0\){site}",
         report,
     )
+    assert f"flight record is {tmp_path}/rank_0\n" in report
+    for rank, last in [(0, []), (2, ["nccl:recv 1<-0"])]:
+        entries = pickle.loads((tmp_path / f"rank_{rank}").read_bytes())["entries"]
+        names = [entry["profiling_name"] for entry in entries]
+        assert names[: 2 + len(last)] == ["nccl:all_reduce", "nccl:all_reduce_barrier", *last]
+
+
+def test_an_exit_on_a_mismatch_leaves_a_record(tmp_path):
+    def program(rank):
+        dist.init_process_group("xlax")
+        dist.all_reduce(torch.ones(1 + rank))
+
+    env = {"TORCH_NCCL_DEBUG_INFO_TEMP_FILE": tmp_path / "new" / "rank_"}
+    ends = run_ranks(lambda rank, _: to_the_end(lambda: program(rank)), backend=None, env=env)
+    for rank, (code, output) in enumerate(ends):
+        file = tmp_path / "new" / f"rank_{rank}"
+        assert code == 1 and f"flight record is {file}" in output
+        assert pickle.loads(file.read_bytes())["entries"][-1]["input_sizes"] == [[1 + rank]]
 
 
 def test_an_exit_that_waits_for_a_stalled_device_is_cut_short():
@@ -173,7 +193,7 @@ def test_a_rank_that_waits_for_its_device_is_not_blamed(rank, world):
 
 def test_a_computation_that_keeps_the_gil_is_not_a_stall():
     def program():
-        watchdog = _native.Watchdog([], [], 0, "", _native.Activity())
+        watchdog = _native.Watchdog([], [], 0, _native.Activity())
         watchdog.feed(1.0, False)
         end = time.monotonic() + 2
         while time.monotonic() < end:

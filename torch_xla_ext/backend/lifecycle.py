@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import logging
 import os
 import sys
 import threading
@@ -16,12 +17,16 @@ from torch_xla_ext.backend import lone_launch, rendezvous
 from torch_xla_ext.backend.arguments import Members
 from torch_xla_ext.backend.engine import Engine
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
+from torch_xla_ext.backend.reporter import Reporter
 from torch_xla_ext.backend.stall_monitor import StallMonitor
 from torch_xla_ext.errors import CollectiveError
+from torch_xla_ext.guard import flight
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.options import Options
 from torch_xla_ext.schedule import completion
 from torch_xla_ext.schedule.rank import Rank, current_rank
+
+log = logging.getLogger("torch_xla_ext")
 
 # How long a running collective gets to finish when the process exits on an exception.
 _GRACE_SECONDS = 2.0
@@ -35,6 +40,7 @@ class _Engines:
         self.open: list[Engine] = []
         # That of the largest open group, and those of failed groups: the device may be stalled.
         self._monitors: list[StallMonitor] = []
+        self._reporter: Reporter | None = None
         self._lock = threading.RLock()
         self._verdict: Verdict | None = None  # Why a group failed, since the rank last had none.
         self._exit_hook_of: int | None = None  # A process id.
@@ -46,6 +52,7 @@ class _Engines:
         self.open.append(engine)
         if engine.members.size > 1:
             self.rank.guards.append(engine.guard)
+        self._assign_reporter()
 
     def close(self, engine: Engine) -> None:
         if engine in self.open:
@@ -53,7 +60,18 @@ class _Engines:
             self.open.remove(engine)
             if engine.members.size > 1:
                 self.rank.guards.remove(engine.guard)
+            self._assign_reporter()
             self.assign_monitor()
+
+    def _assign_reporter(self) -> None:
+        with self._lock:
+            guards = (engine.guard for engine in self.open)
+            widest = max(guards, key=lambda guard: len(guard.peers.ranks), default=None)
+            if self._reporter and self._reporter.guard is not widest:
+                self._reporter.stop()
+                self._reporter = None
+            if widest and not self._reporter:
+                self._reporter = Reporter(self.rank, widest)
 
     def _leave(self, engine: Engine, *, finish: bool = True) -> None:
         """A rank that leaves because one group failed must not be blamed in its other groups."""
@@ -92,10 +110,15 @@ class _Engines:
         failed = any(monitor.guard.failed for monitor in self._monitors)
         if error:
             self._blame_self(error)
+        if isinstance(error, CollectiveError):
+            self.rank.activity.save()  # A mismatch, say, has not failed the group.
+            if (line := flight.whereabouts(self.rank.activity)) not in str(error):
+                log.error("xlax: %s", line.strip())
         for engine in self.open:
             self._leave(engine, finish=not error)
         self.open.clear()
         self.rank.guards.clear()
+        self._assign_reporter()
         if not (error or failed):
             return self.rank.completion.drain(None)
         for stream in (sys.stdout, sys.stderr):
@@ -130,6 +153,7 @@ def create_group(settings: Any, options: Any) -> ProcessGroupXlax:
             f"pg_options for xlax must be a torch_xla_ext.Options, got {type(options).__name__}; "
             "xlax works out replica groups by itself, so you can leave it out."
         )
+    flight.buffer_size()  # Name a bad setting now, or torch aborts the process over it.
     rank, timeout = settings.group_rank, settings.timeout.total_seconds()
     ranks = list(settings.global_ranks_in_group or range(settings.group_size))
     label = settings.group_id[:8] if settings.global_ranks_in_group else "default"

@@ -2,7 +2,6 @@
 
 That covers fused, functional and `xm` collectives. A Python thread watches torch_xla's counts of
 launched and finished programs, and feeds the native watchdog, which acts if that thread cannot.
-It also keeps this rank's stack ready while peers are waiting for it.
 """
 
 import contextlib
@@ -13,8 +12,7 @@ from collections.abc import Iterator
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.errors import CollectiveError
-from torch_xla_ext.guard import _native
-from torch_xla_ext.guard.calls import stack_of
+from torch_xla_ext.guard import _native, flight
 from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.guard.peers import Verdict
 from torch_xla_ext.schedule import completion
@@ -39,7 +37,7 @@ class StallMonitor(threading.Thread):
         peers = guard.peers
         self._rank, self.guard = rank, guard
         self._watchdog = _native.Watchdog(
-            peers.beacons, peers.ranks, peers.global_rank, peers.token, rank.activity
+            peers.contacts, peers.ranks, peers.global_rank, rank.activity
         )
         self._stopped = threading.Event()
         self._waiting = False
@@ -85,9 +83,11 @@ class StallMonitor(threading.Thread):
         me = guard.peers.global_rank
         summary = f"the XLA device of rank {me} has stalled for over {guard.timeout:g} s"
         text = f"{summary}{cause and ': '}{cause}\n{guard.peers.last_calls(statuses)}"
-        log.error("xlax: %s", text)
+        self._rank.activity.save()
+        shown = f"xlax: {text}{flight.whereabouts(self._rank.activity)}"
+        log.error("%s", shown)
         guard.pronounce(Verdict(text, culprits))
-        self._rank.completion.give_up(CollectiveError(f"xlax: {text}", culprits), until_idle=True)
+        self._rank.completion.give_up(CollectiveError(shown, culprits), until_idle=True)
 
     def _show_waiting(self, waiting: bool) -> None:
         """To its peers, a rank that waits for its device may be a victim and not just late."""
@@ -102,9 +102,6 @@ class StallMonitor(threading.Thread):
 
     def _tick(self) -> bool:
         """Wait a moment. True once the monitor is stopped."""
-        activity = self._rank.activity
-        if activity.stack_is_wanted():  # Not always: a frame that is held keeps its tensors alive.
-            activity.show_stack(stack_of(self.guard.thread).encode(errors="replace").decode())
         self._rank.failures.tell_peers()  # The rank's own thread may be waiting for them.
         return self._stopped.wait(_TICK_SECONDS)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 _COMMANDS = {
     "run": "run a script on several ranks",
+    "status": "show what each rank of a running job is doing",
     "check": "prove the backend on this machine's devices, or compile it for a TPU topology",
     "bench": "measure the collectives beside their peers",
 }

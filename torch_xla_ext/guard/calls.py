@@ -1,6 +1,7 @@
 """A call to a collective, as the ranks compare it and as errors show it."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -14,6 +15,16 @@ _OURS = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = f"{os.path.dirname(torch.__file__)}/", f"{_OURS}/", contextlib.__file__
 
 
+def printable(text: str) -> str:
+    """With escapes for all that a terminal would act on, or that UTF-8 cannot hold."""
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+@functools.lru_cache(1024)
+def _short_name(path: str) -> str:
+    return printable(path.rpartition("/")[2])
+
+
 def call_site() -> str:
     """The file and line of the innermost caller outside torch and this package.
 
@@ -24,15 +35,16 @@ def call_site() -> str:
         frame = frame.f_back
     if frame is None:
         return "a backward pass or callback"
-    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
+    return f"{_short_name(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-def stack_of(thread: threading.Thread, depth: int = 6) -> str:
-    """The innermost calls of a thread, for another rank's error."""
+def stack_of(thread: threading.Thread, depth: int = 100) -> str:
+    """The innermost calls of a thread, one a line, for other ranks' errors and `xlax status`."""
     thread = thread if thread.is_alive() else threading.main_thread()
     frame = sys._current_frames().get(thread.ident or 0)
     calls = [(f.f_code, line) for f, line in traceback.walk_stack(frame)][:depth] if frame else []
-    return "\n".join(f"  {c.co_filename}:{line} in {c.co_name}" for c, line in reversed(calls))
+    lines = [f"  {code.co_filename}:{line} in {code.co_name}" for code, line in reversed(calls)]
+    return "\n".join(map(printable, lines))
 
 
 class Operands(NamedTuple):

@@ -1,5 +1,6 @@
 """Watches over the calls of one group: all ranks agree, or all get an error that says who."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -17,11 +18,11 @@ import torch.distributed as dist
 
 from torch_xla_ext.bootstrap import addresses, handshake
 from torch_xla_ext.errors import CollectiveError, NestedCallError, WaitTimeoutError
-from torch_xla_ext.guard import _native, agreement
+from torch_xla_ext.guard import _native, agreement, flight
 from torch_xla_ext.guard.agreement import LATE, Splits, Terms
 from torch_xla_ext.guard.calls import Call
 from torch_xla_ext.guard.links import Links, Wait
-from torch_xla_ext.guard.peers import ANSWER_SECONDS, Peers, Statuses, Verdict, held_up
+from torch_xla_ext.guard.peers import ANSWER_SECONDS, Peers, Statuses, Verdict, derive, held_up
 
 log = logging.getLogger("torch_xla_ext")
 
@@ -64,23 +65,30 @@ class Guard:
         self._unblock = unblock
         self.timeout = timeout
         self.reported = False  # Whether a caller has been told that the group failed.
-        self._count = 0
         self._last_ballot = 0.0
         self.closed = False
         self.thread = threading.current_thread()  # The rank's own, whose stack peers are shown.
         if rank == 0:
             store.set("token", secrets.token_hex(16))
         token = store.get("token").decode()
+        self.id = derive(token, "id")[:8]
+        self.streams = flight.Streams(self.id, label, rank, ranks)
+        self._kind = functools.lru_cache(1024)(self.streams.kind)
         self._listener = addresses.listen(address)
-        self._beacon = _native.Beacon(self._listener.fileno(), token, activity)
+        self._beacon = _native.Beacon(
+            self._listener.fileno(), derive(token, rank), activity, self.streams.group
+        )
         # Nothing closes a group that could not be made, and the beacon must end before its socket.
         weakref.finalize(self, self._beacon.stop)
         with addresses.listen(address) as listener:
             mine = [address, listener.getsockname()[1], self._listener.getsockname()[1]]
-            mine.append(f"pid {os.getpid()} on host {socket.gethostname()}")
+            mine += socket.gethostname(), os.getpid()
             cards = handshake.exchange(store, "guard", rank, len(ranks), mine)
+            if rank == 0:  # All have read it, and torch's store answers anyone.
+                with contextlib.suppress(RuntimeError):  # Not every store can delete.
+                    store.delete_key("token")
             self.links = Links(rank, listener, [(c[0], c[1]) for c in cards], token, timeout)
-        beacons, processes = [(c[0], c[2]) for c in cards], [c[3] for c in cards]
+        beacons, processes = [(c[0], c[2]) for c in cards], [(c[3], c[4]) for c in cards]
         self.peers = Peers(rank, ranks, beacons, processes, token, self._beacon.farewells)
 
     def close(self) -> None:
@@ -109,7 +117,10 @@ class Guard:
         )
 
     def failure(self, call: Call) -> CollectiveError:
-        return self.error(call, self.verdict or Verdict("the group has been destroyed", []))
+        if not (verdict := self.verdict):
+            return self.error(call, Verdict("the group has been destroyed", []))
+        cause = verdict.cause + flight.whereabouts(self.activity)
+        return self.error(call, Verdict(cause, verdict.culprits))
 
     def check(self, call: Call) -> None:
         """A failed group stays failed."""
@@ -119,22 +130,21 @@ class Guard:
 
     def begin(self, call: Call, *, collective: bool = True) -> Call:
         """Note the call in this rank's history. A collective comes back with its number."""
-        if collective:
-            call = Call(*call[:-1], self._advance(1))
-        self.activity.record(f"{self.label}#{call.number} {call}" if collective else str(call))
-        self.check(call)
+        name, site, detail, own, operands, _ = call
+        if number := self._beacon.begin(self._kind(name, detail, own, operands), site, collective):
+            call = tuple.__new__(Call, (name, site, detail, own, operands, number))
+        if self._beacon.verdict or self.closed:
+            self.check(call)
         return call
-
-    def _advance(self, calls: int) -> int:
-        self._count += calls
-        self._beacon.enter(self._count)
-        return self._count
 
     def pronounce(self, verdict: Verdict) -> None:
         """Fail the group on every rank. This rank may exit next, and must not be blamed for it."""
         if not self.failed:
             self._beacon.verdict = verdict.encode()
             self.peers.ask(self.peers.others, ANSWER_SECONDS / 2, self._beacon.verdict)
+            if len(everyone := self.activity.beacons()) > len(self.peers.ranks):
+                # The analyser needs the records of the ranks outside the group too.
+                _native.probe(everyone, ANSWER_SECONDS / 4, _native.SAVE)
 
     def _adopt(self, statuses: Statuses) -> None:
         for status in statuses.values():
@@ -334,4 +344,4 @@ class Guard:
         self.links.finish(wait)
         statements = self.all_gather(agreement.statement(call, refusal=reason), wait)
         if agreement.is_void(statements):
-            self._advance(-1)
+            self._beacon.withdraw(call.number)

@@ -1,9 +1,10 @@
 """Asks the other ranks how they are, and works out who is at fault. Uses no store."""
 
+import hashlib
 import json
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_xla_ext.errors import name_ranks
 from torch_xla_ext.guard import _native, agreement
@@ -15,6 +16,7 @@ ANSWER_SECONDS = 2.0
 # How many ranks a waiting rank asks at a time. In a larger group, news spreads by gossip.
 _SAMPLE = 16
 _LOCATED = 4  # For how many of the ranks at fault an error gives the host, pid and stack.
+_STACK_LINES = 6
 _GONE = "exited, was killed or destroyed the group"
 _SILENT = "stopped answering (frozen, or cut off)"
 
@@ -33,6 +35,16 @@ class Verdict(NamedTuple):
         return cls(*json.loads(text))
 
 
+def derive(token: str, purpose: object) -> str:
+    """A key or an id that tells nothing about the group's token."""
+    return hashlib.blake2s(str(purpose).encode(), key=token.encode()).hexdigest()
+
+
+def reports(ranks: Sequence[int], statuses: Sequence[_native.Status]) -> dict[int, Any]:
+    """Those of the ranks that answered, from a probe that asked for them."""
+    return {r: json.loads(s.report) for r, s in zip(ranks, statuses, strict=True) if s.report}
+
+
 def held_up(statuses: Statuses, number: int) -> bool:
     """Whether a rank that has not made call `number` is waiting for something, not just late."""
     return any(s.waiting and (not number or s.entered < number) for s in statuses.values())
@@ -46,25 +58,27 @@ class Peers:
         rank: int,
         ranks: Sequence[int],
         beacons: Sequence[tuple[str, int]],
-        processes: Sequence[str],
+        processes: Sequence[tuple[str, int]],
         token: str,
         farewells: Callable[[], list[str]],
     ) -> None:
-        self._processes, self._farewells = processes, farewells
+        """`processes` are the ranks' hosts and pids."""
+        self.processes, self._farewells = processes, farewells
         self.rank, self.ranks, self.beacons, self.token = rank, ranks, beacons, token
+        self.contacts = [(*beacon, derive(token, peer)) for peer, beacon in enumerate(beacons)]
         self.global_rank = ranks[rank]
         self.others = [peer for peer in range(len(ranks)) if peer != rank]
         self._random = random.Random(rank)
 
     def ask(self, peers: Sequence[int], seconds: float, verdict: str = "") -> Statuses:
-        beacons = [self.beacons[peer] for peer in peers]
-        return dict(zip(peers, _native.probe(beacons, self.token, verdict, seconds), strict=True))
+        statuses = _native.probe([self.contacts[p] for p in peers], seconds, _native.STACK, verdict)
+        return dict(zip(peers, statuses, strict=True))
 
     def say_farewell(self, verdict: Verdict) -> None:
         """Say that this rank leaves since another group failed, so that the blame is passed on."""
-        beacons = [self.beacons[peer] for peer in self.others]
+        beacons = [self.contacts[peer] for peer in self.others]
         farewell = json.dumps([self.rank, verdict.cause.partition("\n")[0], verdict.culprits])
-        _native.probe(beacons, self.token, "", ANSWER_SECONDS / 4, farewell)
+        _native.probe(beacons, ANSWER_SECONDS / 4, farewell=farewell)
 
     def ask_all(self, seconds: float = ANSWER_SECONDS) -> Statuses:
         return self.ask(range(len(self.ranks)), seconds)
@@ -120,8 +134,9 @@ class Peers:
         return Verdict("\n".join([cause, *places]), sorted(culprits))
 
     def _place(self, peer: int, stack: str) -> str:
-        where = f", innermost call last:\n{stack}" if stack else ""
-        return f"Rank {self.ranks[peer]} is {self._processes[peer]}{where}"
+        host, pid = self.processes[peer]
+        where = [", innermost call last:", *stack.splitlines()[-_STACK_LINES:]] if stack else []
+        return f"Rank {self.ranks[peer]} is pid {pid} on host {host}" + "\n".join(where)
 
     def last_calls(self, statuses: Statuses) -> str:
         rows = []
