@@ -99,7 +99,12 @@ PYBIND11_MODULE(_bridge, m) {
       .def_readonly("released_programs", &Errands::released_programs);
 
   m.def(
-      "next_errands", [](int device) { return Queue::Of(device).Next(); },
+      "next_errands",
+      [](int device, Job* done, Failure failure) {
+        if (done) Queue::Finish(*done, std::move(failure));
+        return Queue::Of(device).Next();
+      },
+      py::arg("device"), py::arg("done") = py::none(), py::arg("failure") = py::none(),
       py::call_guard<py::gil_scoped_release>());
   m.def("set_memory_limit", SetMemoryLimit);
   m.def("open", Queue::Open);

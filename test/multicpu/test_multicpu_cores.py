@@ -127,7 +127,11 @@ def test_abort_frees_the_cores_of_a_process():
     on_cores(core, env=LENIENT)
 
 
-def test_both_cores_hear_of_a_lost_process():
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [(None, "MULTICPU execution failed"), ([[0, 2], [1, 3]], "process 1 left before it joined")],
+)
+def test_both_cores_hear_of_a_lost_process(groups, message):
     def core(rank):
         same(summed(rank), [14, 14])
         torch_xla.sync(wait=True)
@@ -136,10 +140,23 @@ def test_both_cores_hear_of_a_lost_process():
             hear(f"ready{other}")
         if rank >= 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises(RuntimeError, match="process 1 left before it joined"):
-            summed(rank, groups=[[0, 2], [1, 3]]).cpu()
+        with pytest.raises(RuntimeError, match=message):
+            summed(rank, groups=groups).cpu()
 
     on_cores(core, env=LENIENT, victims=[1])
+
+
+def test_a_process_with_a_stuck_core_exits_on_an_exception():
+    program = """
+import torch, torch_xla, torch_xla.core.xla_model as xm
+from torch_xla._internal import pjrt
+
+pjrt.initialize_multiprocess(0, 1)
+total = xm.all_reduce("sum", torch.arange(2.0).to("xla:0"))
+torch_xla.sync()
+raise KeyError("the other core never joins")
+"""
+    assert "never joins" in python("-c", program, env=TWO_CORES, code=1, deadline=100).stderr
 
 
 def test_the_strict_device_compares_siblings():

@@ -30,6 +30,7 @@ def stand_by(worker: Worker, cluster: Cluster) -> None:
         if cluster.severed or lost:
             reason = cluster.severed or f"MULTICPU execution failed: process {lost[0]} has left"
             cluster.sever(reason)
-            if launch.finish(reason):
+            if launch.claim():
+                launch.job.finish(reason)
                 worker.serve()
                 return

@@ -19,11 +19,9 @@ class Launch:
         self.job, self.program = job, program
         self._finished = threading.Lock()
 
-    def finish(self, failure: str | None) -> bool:
-        """False if another thread has finished it already."""
-        if first := self._finished.acquire(blocking=False):
-            self.job.finish(failure)
-        return first
+    def claim(self) -> bool:
+        """The right to finish the job, which only one thread gets."""
+        return self._finished.acquire(blocking=False)
 
 
 class Worker:
@@ -41,17 +39,20 @@ class Worker:
     def serve(self) -> None:
         """Run the queue until it closes, or until another thread has taken over."""
         self.executing = None
-        while errands := _bridge.next_errands(self.place.core):
+        errands = _bridge.next_errands(self.place.core)
+        while errands:
             for buffer in errands.released_buffers:
                 self._arrays.pop(buffer, None)
             for program in errands.released_programs:
                 del self.programs[program]
+            failure = None
             if job := errands.job:
                 launch = Launch(job, self.programs[job.program])
-                if not launch.finish(self._attempt(launch)):
+                failure = self._attempt(launch)
+                if not launch.claim():
                     return
-                del launch
-            del errands, job
+            # In one call, so as not to take the GIL from the thread that awaits the job.
+            errands = _bridge.next_errands(self.place.core, job, failure)
         self.ended.set()
 
     def _attempt(self, launch: Launch) -> str | None:
@@ -113,7 +114,7 @@ class Worker:
         results = executable.execute_sharded(arguments).disassemble_into_single_device_arrays()
         for row, buffers in enumerate(job.outputs):
             outputs = [shards[row] for shards in results]
-            for output in outputs:
-                output.block_until_ready()
+            if outputs:  # They are ready together, and each wait lets go of the GIL.
+                outputs[0].block_until_ready()
             arrays.update(zip(buffers, outputs, strict=True))
             job.set_addresses(row, [output.unsafe_buffer_pointer() for output in outputs])
