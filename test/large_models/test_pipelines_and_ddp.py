@@ -1,6 +1,8 @@
 """Pipelines, SyncBatchNorm and PowerSGD, against one CPU process."""
 
+import contextlib
 import copy
+import gc
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
+
+from torch_xla_ext import fused
 
 from harness import compiles, on_shared_ranks
 from parallel_helpers import batch, close, mlps, same_weights, sgd, train, train_both
@@ -85,3 +89,29 @@ def test_power_sgd_loses_nothing_at_full_rank(rank, world):
     assert costs[-1][0] == 0 and state.total_numel_after_compression
     train(twin, sgd(twin), range(6), device="cpu")
     same_weights(model, twin, 1e-3)
+
+
+@pytest.mark.parametrize("as_view", [False, True], ids=["copies", "views"])
+@pytest.mark.parametrize("region", [contextlib.nullcontext, fused], ids=["default", "fused"])
+@on_shared_ranks(2)
+def test_ddp_stores_no_bucket_for_each_parameter(rank, world, region, as_view):
+    def used():
+        torch.xla.synchronize()
+        return torch.xla.memory_allocated()
+
+    gc.collect()
+    idle, model_bytes = used(), 12 * 64 * 64 * 4
+    torch.manual_seed(0)
+    twin = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))
+    model = DistributedDataParallel(copy.deepcopy(twin).to("xla"), gradient_as_bucket_view=as_view)
+    for step in range(3):  # The second one makes new buckets. The third adds to the gradients.
+        x = batch(step).repeat(1, 16)
+        for each in (model, twin) if step < 2 else ():
+            each.zero_grad()
+        with region():
+            model(x.chunk(world)[rank].to("xla")).sum().backward()
+        # The weights, the bucket and its views. Copied gradients take three times their size.
+        assert used() - idle < (3.2 if as_view else 6.2) * model_bytes
+        (twin(x).sum() / world).backward()
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            close(ours.grad, theirs.grad, 1e-6)

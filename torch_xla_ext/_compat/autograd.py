@@ -34,6 +34,8 @@ _sync: Callable[[torch.Tensor], None] = torch._functionalize_sync
 push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+# For a tensor from a weak reference, which C++ alone may have kept alive.
+own_from_python: Callable[[torch.Tensor], None] = torch.Tensor._fix_weakref  # type: ignore[attr-defined]
 DDP_IGNORED_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_xla_ext._compat import autograd
-from torch_xla_ext.device import when
+from torch_xla_ext.device import buckets, when
 from torch_xla_ext.device.operators.kernels import (
     correct,
     correct_with_gradient,
@@ -58,12 +58,16 @@ def _strided(
     return autograd.recording_kernel(operator)(x, size, stride, offset)
 
 
-for _name in ("as_strided", "as_strided_copy"):
+_view = functools.partial(_strided, aten.as_strided.default)
+for _name, _cut in [
+    ("as_strided", functools.partial(buckets.as_strided, _view)),
+    ("as_strided_copy", functools.partial(_strided, aten.as_strided_copy.default)),
+]:
     correct_with_gradient(
         _name,
         "Reads the elements that the strides name, from the start of a slice too",
         "self size stride storage_offset",
-    )(functools.partial(_strided, getattr(aten, _name).default))
+    )(_cut)
 
 
 @correct("as_strided_scatter", "Writes the elements that the strides name")
