@@ -250,3 +250,33 @@ def test_the_autograd_forms_of_functional_collectives(rank, world):
         rtol=1e-5,
         atol=1e-5,
     )
+
+
+def updated(x, y):
+    x.mul_(0.9).add_(y, alpha=2).lerp_(y, 0.25).addcmul_(y, y, value=0.5).div_(3)
+    return x.addcdiv_(y, (y * y / 2 + 1).add_(1), value=-0.1) + y
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (1, 3)], ids=["even", "uneven"])
+@on_shared_ranks(2)
+def test_an_optimizers_arithmetic(rank, world, shape):
+    full, other = values(*shape), values(*shape).flip(1)
+    for first, second in itertools.product(PLACEMENTS[:2], PLACEMENTS):
+        x, y, expected = rows(full, first), rows(other, second), full.clone()
+        view = x.view(shape)
+        with torch.no_grad():
+            close(updated(x, y), updated(expected, other))
+        close(view, expected)
+
+
+@on_shared_ranks(2)
+def test_arithmetic_without_gradients_keeps_dtensors_rules(rank, world):
+    weight, counts = rows(values(4, 6).requires_grad_()), rows(torch.arange(4))
+    partial = DTensor.from_local(torch.ones(2).to("xla"), mesh_of(), [Partial()])
+    loss = weight.square().sum()
+    with torch.no_grad():
+        close(partial * partial, torch.full((2,), 4.0))
+        assert (counts / 2).dtype == (counts / 2)._spec.tensor_meta.dtype == torch.float32
+        weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

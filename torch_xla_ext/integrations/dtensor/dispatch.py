@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch_xla_ext._compat import autograd, xla
 from torch_xla_ext._compat.autograd import is_real
 from torch_xla_ext.device import when
-from torch_xla_ext.integrations.dtensor import alike
+from torch_xla_ext.integrations.dtensor import alike, elementwise
 from torch_xla_ext.patching.installers import rebind, wrap
 from torch_xla_ext.patching.registry import patch
 from torch_xla_ext.schedule.rank import current_rank
@@ -70,8 +70,12 @@ class _Key:
         if sum(("Tensor" in type) + ("List[" in type and "Tensor" in type) for type in types) < 2:
             return
         places = [i for i, type in enumerate(types) if type == "Tensor"]
+        is_elementwise = operator in elementwise.OPERATORS
 
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_elementwise and (shards := elementwise.shards(args)):
+                with autograd.below_autograd(), autograd.set_excluded(_FUNCTIONALIZE, False):
+                    return elementwise.joined(args[0], operator(*shards, **kwargs))
             if operator in KERNELS:
                 return KERNELS[operator](*args, **kwargs)
             if all(isinstance(args[i], torch.Tensor) for i in places if i < len(args)):

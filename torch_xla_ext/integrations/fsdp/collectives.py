@@ -14,11 +14,20 @@ from torch_xla_ext._compat import autograd
 from torch_xla_ext.integrations.dtensor import alike
 from torch_xla_ext.schedule.ordering import hold_until
 
+# Each view that `split` makes would trace the whole split again.
+_split: Any = torch.split_with_sizes_copy
+
 
 def _padded(flat: torch.Tensor, length: int) -> torch.Tensor:
-    if not len(flat):
+    if not (size := flat.numel()):
         return flat.new_zeros(length)
-    return F.pad(flat, (0, length - len(flat))) if len(flat) < length else flat
+    return F.pad(flat, (0, length - size)) if size < length else flat
+
+
+def _trimmed(padded: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Its first elements, as a tensor that is no view."""
+    is_padded = padded.numel() > shape.numel()
+    return torch.view_copy(padded.flatten()[: shape.numel()] if is_padded else padded, shape)
 
 
 def part_to_keep(param: Any, whole: torch.Tensor) -> torch.Tensor:
@@ -40,7 +49,7 @@ def _whole(param: Any, rows: torch.Tensor, from_kept: bool) -> torch.Tensor:
     shape, dim = param._orig_size, param.fsdp_placement.dim
     if dim and not from_kept:
         return torch.cat(rows.reshape(len(rows), *param.padded_sharded_param_size).unbind(), dim)
-    return rows.flatten()[: shape.numel()].view(shape).clone()
+    return _trimmed(rows, shape)
 
 
 def all_gather(
@@ -57,13 +66,13 @@ def all_gather(
     wholes = {}
     for indices in indices_by_dtype.values():
         parts = [_part_to_send(params[index], from_kept) for index in indices]
-        mine, lengths = torch.cat(parts), [len(part) for part in parts]
+        mine, lengths = torch.cat(parts), [part.numel() for part in parts]
         del parts  # A launch would compute and keep every tensor that is alive.
         if after:
             hold_until([mine], after)
         everyone = mine.new_empty(group.size() * len(mine))
         collective(output_tensor=everyone, input_tensor=mine, group=group, async_op=False)
-        columns = everyone.view(group.size(), len(mine)).split(lengths, 1)
+        columns = _split(everyone.view(group.size(), len(mine)), lengths, 1)
         for index, rows in zip(indices, columns, strict=True):
             wholes[index] = _whole(params[index], rows, from_kept)
     return [wholes[index] for index in range(len(params))]
@@ -74,7 +83,9 @@ def _rows(param: Any, gradient: torch.Tensor, count: int) -> torch.Tensor:
     if dim := param.fsdp_placement.dim:
         gradient = torch.cat(gradient.chunk(count, dim))
     length = param.padded_sharded_param_size.numel()
-    return _padded(gradient.flatten(), count * length).view(count, length)
+    if gradient.numel() < count * length:
+        gradient = _padded(gradient.flatten(), count * length)
+    return gradient.reshape(count, length)
 
 
 def reduce_scatter(
@@ -100,11 +111,10 @@ def reduce_scatter(
 def accumulate(params: Sequence[Any], flat: torch.Tensor) -> None:
     """Add each part of a reduced buffer to its parameter's gradient, and run that one's hooks."""
     lengths = [param.padded_sharded_param_size.numel() for param in params]
-    for param, part in zip(params, flat.split(lengths), strict=True):
-        part = part[: param.sharded_size.numel()].view(param.sharded_size)
-        sharded = param.sharded_param
+    for param, part in zip(params, _split(flat, lengths), strict=True):
+        part, sharded = _trimmed(part, param.sharded_size), param.sharded_param
         if sharded.grad is None:
-            sharded.grad = param.to_sharded_dtensor(part.clone())
+            sharded.grad = param.to_sharded_dtensor(part)
         else:
             autograd.local(sharded.grad).add_(part)
         for hook in (sharded._post_accumulate_grad_hooks or {}).values():

@@ -34,22 +34,23 @@ class Gathered:
     def add_view(self, view: torch.Tensor) -> None:
         self._views.append(weakref.ref(view))
 
-    def _live_views(self) -> list[torch.Tensor]:
+    def _synced(self) -> list[torch.Tensor]:
+        """The base and its live views, each up to date."""
         views = [view for each in self._views if (view := each()) is not None]
         self._views = [*map(weakref.ref, views)]
-        return views
+        for tensor in (tensors := [self.base, *views]):
+            autograd.sync_view(tensor)
+        return tensors
 
     def free(self) -> None:
-        for tensor in (self.base, *self._live_views()):
-            autograd.sync_view(tensor)  # Or it would later be made again from an empty base.
-        for tensor in (self.base, *self._live_views()):
-            xla.replace_value(tensor, current_rank().part(_empty_tensors)(tensor.dtype))
+        empty = current_rank().part(_empty_tensors)
+        for tensor in self._synced():  # A stale view would later be made from an empty base.
+            xla.replace_value(tensor, empty(tensor.dtype))
 
     def fill(self, value: torch.Tensor) -> None:
         xla.replace_value(self.base, value)
         autograd.commit_to_views(self.base)
-        for tensor in (self.base, *self._live_views()):
-            autograd.sync_view(tensor)
+        self._synced()
 
 
 def _pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
