@@ -1,4 +1,4 @@
-"""Print where the time of a small call goes, and its floor, on rank 0 of 2 on MULTICPU.
+"""Print where the time of a small call or step goes, and its floor, on rank 0 of 2 on MULTICPU.
 
 A floor does only what no checked call on the device can leave out: one round trip between the
 ranks, one launch of a compiled program, and what puts the result where the caller wants it.
@@ -18,8 +18,9 @@ import torch.distributed as dist
 import torch_xla
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torch_xla_ext.cli.bench import targets, workloads
-from torch_xla_ext.guard.links import Links
+from torch_xla_ext.cli.bench import large_models, targets, workloads
+from torch_xla_ext.guard.calls import Call
+from torch_xla_ext.guard.guard import Guard
 from torch_xla_ext.multicpu.worker import Worker
 from torch_xla_ext.schedule import programs
 from torch_xla_ext.schedule.rank import current_rank
@@ -47,10 +48,10 @@ def launch_of(run):
     with mock.patch.object(programs, "run", wraps=programs.run) as launches:
         run()
     [((program, _), _)] = launches.call_args_list
-    links = dist.group.WORLD.engine.guard.links
+    guard, call = dist.group.WORLD.engine.guard, Call("floor", "")
 
     def launch(tensor):
-        links.combine(b"ballot", max, lambda ready: ready(60))
+        guard.agree(call)
         return programs.run(program, [tensor])[0]
 
     return launch, program
@@ -112,10 +113,13 @@ def cases():
     ours, theirs = targets.training_step(None), targets.training_step(stock)
     yield "DDP step", 3, {"xlax": ours, "floor": ddp_floor(stock), "stock": theirs}
 
+    sides = "xlax", large_models.XLA_FSDP
+    yield "FSDP2 step of a small model", 1, {side: large_models.small_step(side) for side in sides}
+
 
 def main(rank):
     dist.init_process_group("xlax")
-    round_trips, executions = spans_of(Links, "combine"), spans_of(Worker, "_execute")
+    round_trips, executions = spans_of(Guard, "agree"), spans_of(Worker, "_execute")
 
     def stages(run):
         round_trips.clear()

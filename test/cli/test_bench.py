@@ -62,3 +62,15 @@ def test_host_messages_grow_with_the_logarithm_of_the_ranks(rank, world, tmp_pat
             dist.barrier(group)
             assert agreement.messages_sent - before == bits
     assert (tmp_path / "store").stat().st_size == stored
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("only", "limit"), [("Python calls", 30), ("small model", 1.2), ("corrections", 1.05)]
+)
+def test_one_target_is_measured_alone(only, limit, tmp_path):
+    python("-m", "torch_xla_ext.cli", "bench", "--targets", "--only", only, "--out", tmp_path)
+    document = json.loads((tmp_path / "targets.json").read_text())
+    [row] = document["rows"]
+    assert document["version"] == 1 and only in row["call"] and row["limit"] == limit
+    assert row["ours"] > 0 and row["theirs"] > 0

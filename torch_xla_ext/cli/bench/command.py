@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,10 @@ from torch_xla_ext.utils import settings, versions
 FORMAT_VERSION = 1
 _SIZES = (8, 4 << 10, 256 << 10, 4 << 20, 32 << 20, 256 << 20)
 _RANKS = [sys.executable, "-m", "torch_xla_ext.cli.bench.ranks"]
-_MATMUL_ROUNDS = 100
+_ONE_RANK = [sys.executable, "-P", str(Path(__file__).with_name("one_rank.py"))]
+_WARM_UP, _TURNS = 5, 150
+_MATMULS = "matmul-heavy step, one rank"
+_CORRECTIONS = "host time of a step with all corrections, one rank"
 _LARGE_MODELS = {report.FSDP_MEMORY: 4, report.FSDP_STEP: 2, report.CHECKPOINTING: 1}
 _EVALUATION = {report.GENERATE: 1, report.PREDICT: 2}
 _ON_FOUR_RANKS = [
@@ -33,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", type=_flags.count, nargs="+", default=[2, 4, 8], help="rank counts on MULTICPU")
     add("--max-bytes", type=_flags.count, default=_SIZES[-1], help="leave out larger sizes")
-    add("--only", default="", metavar="TEXT", help="only calls whose name contains this")
+    add("--only", default="", metavar="TEXT", help="only calls or targets with this in their name")
     add("--targets", action="store_true", help="measure the project's speed targets instead")
     add("--out", type=Path, default=Path("xlax-bench"), help="folder for the JSON and the plot")
 
@@ -50,25 +54,36 @@ def _launch(job: dict[str, Any], **variables: str) -> list[dict[str, Any]]:
     return found
 
 
-def _matmul_target() -> dict[str, Any]:
-    """Two devices cannot share a process, so they take turns in processes of their own."""
+def _take_turns(work: str, *sides: dict[str, str]) -> list[float]:
+    """The median seconds of a step in a process with each side's variables."""
 
-    def start(device: str) -> subprocess.Popen[bytes]:
-        env = os.environ | {"PJRT_DEVICE": device, "CPU_NUM_DEVICES": "1"}
-        return subprocess.Popen(_RANKS, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+    def start(variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        env, pipe = os.environ | {"CPU_NUM_DEVICES": "1"} | variables, subprocess.PIPE
+        return subprocess.Popen([*_ONE_RANK, work], 0, stdin=pipe, stdout=pipe, env=env)
 
     def step(process: subprocess.Popen[bytes]) -> float:
         assert process.stdin and process.stdout
         process.stdin.write(b"\n")
         return float(process.stdout.readline())
 
+    with start(sides[0]) as ours, start(sides[1]) as theirs:
+        rounds = [(step(ours), step(theirs)) for _ in range(_WARM_UP + _TURNS)]
+    return [*map(statistics.median, zip(*rounds[_WARM_UP:], strict=True))]
+
+
+def _one_rank_targets(device: str, only: str) -> Iterator[report.Row]:
+    # Tracing is the same for every device, and two processes cannot share a TPU's chips.
+    cpu = {"PJRT_DEVICE": "CPU"}
+    on, off = (cpu | {"TORCH_DEVICE_BACKEND_AUTOLOAD": value} for value in "10")
     try:
-        with start("MULTICPU") as device, start("CPU") as stock:
-            rounds = [(step(device), step(stock)) for _ in range(_MATMUL_ROUNDS)]
+        if only in _CORRECTIONS:
+            ours, theirs = _take_turns("training", on, off)
+            yield report.target(_CORRECTIONS, "the package switched off", ours, theirs, 1.05)
+        if only in _MATMULS and device == "MULTICPU":
+            ours, theirs = _take_turns("matmuls", {}, cpu)
+            yield report.target(_MATMULS, "PJRT_DEVICE=CPU", ours, theirs, 1.1)
     except (OSError, ValueError):
-        return {"failure": "a process of the matmul step ended early"}
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    return report.target("matmul-heavy step, one rank", "PJRT_DEVICE=CPU", ours, theirs, 1.1)
+        yield {"failure": "a process of a target for one rank ended early"}
 
 
 def main(args: argparse.Namespace) -> int:
@@ -101,8 +116,8 @@ def main(args: argparse.Namespace) -> int:
                 rows += _launch({"kind": "evaluation", "only": name}, CPU_NUM_DEVICES=str(count))
             else:
                 print(f"Left out, for lack of transformers or accelerate: {name}", file=sys.stderr)
-        if args.targets and args.only in "matmul-heavy step":
-            rows.append(_matmul_target())
+    if args.targets:
+        rows += _one_rank_targets(device, args.only)
     failures = [row["failure"] for row in rows if "failure" in row]
     rows = [row for row in rows if "failure" not in row]
     if not rows and not failures:

@@ -19,6 +19,7 @@ from torch_xla_ext.cli.bench.timing import Clock, resident_when_idle
 
 _Run = Callable[[], None]
 _LAYERS, _ROUNDS = 8, 7
+XLA_FSDP = "XlaFullyShardedDataParallel"
 
 
 class _Block(nn.Module):
@@ -59,10 +60,12 @@ def _ddp(model: nn.Sequential) -> Any:
     return DistributedDataParallel(model.to("xla"), gradient_as_bucket_view=True)
 
 
-def _training(parallelize: Callable[[nn.Sequential], Any]) -> Callable[..., None]:
-    """25 million parameters, and 64 tokens for each rank."""
-    model = parallelize(_transformer(512))
-    optimizer, batch = torch.optim.AdamW(model.parameters(), 1e-4), torch.randn(2, 32, 512)
+def _training(
+    parallelize: Callable[[nn.Sequential], Any], width: int = 512, length: int = 32
+) -> Callable[..., None]:
+    """By default 25 million parameters, and 64 tokens for each rank."""
+    model = parallelize(_transformer(width))
+    optimizer, batch = torch.optim.AdamW(model.parameters(), 1e-4), torch.randn(2, length, width)
 
     def step(region: Callable[[], Any] = contextlib.nullcontext) -> None:
         x = batch.to("xla")
@@ -73,6 +76,11 @@ def _training(parallelize: Callable[[nn.Sequential], Any]) -> Callable[..., None
         workloads.settle()
 
     return step
+
+
+def small_step(side: str) -> _Run:
+    """25,000 parameters and 8 tokens, so that the arithmetic takes next to no time."""
+    return _training(_xla_fsdp if side == XLA_FSDP else _fsdp2, 16, 4)
 
 
 def _backward(recompute: bool) -> _Run:
@@ -112,7 +120,5 @@ def measure(clock: Clock, name: str) -> Iterator[Row]:
         runs: list[_Run] = [step, lambda: step(fused), _training(_xla_fsdp)]
         clock.race(runs, [2] * 3, 1)
         default, in_one_graph, theirs = clock.race(runs, [1] * 3, _ROUNDS)
-        yield target(FSDP_STEP, "XlaFullyShardedDataParallel", default, theirs, 1.4)
-        yield target(
-            f"{FSDP_STEP}, in fused()", "XlaFullyShardedDataParallel", in_one_graph, theirs, 1.1
-        )
+        yield target(FSDP_STEP, XLA_FSDP, default, theirs, 1.4)
+        yield target(f"{FSDP_STEP}, in fused()", XLA_FSDP, in_one_graph, theirs, 1.1)

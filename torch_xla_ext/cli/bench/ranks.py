@@ -1,7 +1,4 @@
-"""The program that `xlax bench` starts. Its arguments are a JSON job and a file for the rows.
-
-With no arguments, it times one matmul step for each line on stdin.
-"""
+"""The program that `xlax bench` starts. Its arguments are a JSON job and a file for the rows."""
 
 import functools
 import json
@@ -90,13 +87,5 @@ def _rank_main(_: int, job: dict[str, Any], path: str) -> None:
     dist.destroy_process_group()
 
 
-def main(arguments: Sequence[str]) -> None:
-    if arguments:
-        torch_xla.launch(_rank_main, (json.loads(arguments[0]), arguments[1]), start_method="fork")
-        return
-    for _, seconds in zip(sys.stdin, targets.matmul_times(), strict=False):
-        print(seconds, flush=True)
-
-
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    torch_xla.launch(_rank_main, (json.loads(sys.argv[1]), sys.argv[2]), start_method="fork")

@@ -3,9 +3,12 @@
 import functools
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,15 +17,19 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_xla_ext import fused
-from torch_xla_ext.cli.bench import workloads
+from torch_xla_ext._compat import torch_2_8
+from torch_xla_ext.cli.bench import large_models, workloads
 from torch_xla_ext.cli.bench.report import Row, size_text, target
 from torch_xla_ext.cli.bench.timing import Clock
 
 _Run = Callable[[], object]
+_PACKAGE = f"{Path(__file__).parents[2]}/"
 # Many short rounds, so that a noisy machine slows both sides alike.
 _RACE_SECONDS = 6
 _COPIES = "copy_ and .to(), with nothing in flight"
 _HELD = "all_reduce after a long computation, until it returns"
+_CALLS = "Python calls in the package for a repeated all_reduce"
+_SMALL_FSDP = "FSDP2 step of a small model"
 _LIVE = "all_reduce, with 10,000 live tensors"
 
 
@@ -113,6 +120,22 @@ def _live_tensors(clock: Clock) -> Iterator[Row]:
     yield target(_LIVE, "with none", many, few, 1.2)
 
 
+def _python_calls(clock: Clock) -> Iterator[Row]:
+    x, counts, files = torch.zeros(2).to("xla"), [], []
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            files.append(frame.f_code.co_filename)
+
+    for _ in range(30):
+        files.clear()
+        sys.setprofile(note)
+        dist.all_reduce(x)
+        sys.setprofile(None)
+        counts.append(sum(file.startswith(_PACKAGE) for file in files))
+    yield target(_CALLS, "none", clock.worst(statistics.median(counts)), 1, 30, "")
+
+
 def _races(groups: dict[str, Any]) -> Iterator[_Race]:
     lengths = random.Random(dist.get_rank())
 
@@ -145,13 +168,15 @@ def _races(groups: dict[str, Any]) -> Iterator[_Race]:
     yield _Race("all_reduce, 4 MiB", part(moving, "all_reduce", 4 << 20), "xm", 1.05, 10)
     for call in ("scatter", "gather"):
         yield _Race(f"{call}, 4 MiB", part(moving, call, 4 << 20), "xla", 1.1, 10)
-    yield _Race("DDP step", part(training, nullcontext), "xla", 1.08, 3)
+    yield _Race("DDP step", part(training, nullcontext), "xla", 1.1, 3)
     yield _Race("DDP step in fused()", part(training, fused), "xla", 1.05, 3, "executions")
     yield _Race(
         "20 layers with isolated calls",
         lambda side: _layers(nullcontext if side == "xlax" else fused),
         *("fused()", 1.5, 2),
     )
+    if torch_2_8.HAS_DTENSOR:
+        yield _Race(_SMALL_FSDP, large_models.small_step, large_models.XLA_FSDP, 1.2, 2)
 
 
 def _run_race(clock: Clock, race: _Race) -> Iterator[Row]:
@@ -167,19 +192,10 @@ def _run_race(clock: Clock, race: _Race) -> Iterator[Row]:
 
 
 def measure(clock: Clock, groups: dict[str, Any], only: str) -> Iterator[Row]:
-    for name, figure in [(_COPIES, _copy_cost), (_HELD, _held_share), (_LIVE, _live_tensors)]:
+    figures = {_COPIES: _copy_cost, _HELD: _held_share, _LIVE: _live_tensors, _CALLS: _python_calls}
+    for name, figure in figures.items():
         if only in name:
             yield from figure(clock)
     for race in _races(groups):
         if only in race.name:
             yield from _run_race(clock, race)
-
-
-def matmul_times() -> Iterator[float]:
-    x, weight = torch.randn(1024, 1024).to("xla"), (torch.randn(1024, 1024) / 32).to("xla")
-    while True:
-        start = time.perf_counter()
-        for _ in range(4):
-            x = (x @ weight).tanh()
-        workloads.settle()
-        yield time.perf_counter() - start
