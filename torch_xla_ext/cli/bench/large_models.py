@@ -113,6 +113,7 @@ def measure(clock: Clock, name: str) -> Iterator[Row]:
         ours, theirs = (_peak(clock, functools.partial(_backward, on)) for on in (True, False))
         yield target(CHECKPOINTING, "without it", ours, theirs, 0.6, "B")
     elif name == FSDP_MEMORY:
+        small_step("xlax")()  # Or only the first side would pay for starting the compiler.
         ours, theirs = (_peak(clock, functools.partial(_training, way)) for way in (_fsdp2, _ddp))
         yield target(FSDP_MEMORY, "DDP", ours, theirs, 0.45, "B")
     elif name == FSDP_STEP:
