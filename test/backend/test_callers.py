@@ -70,3 +70,15 @@ def test_a_call_in_a_dataloader_worker_is_refused(rank, world):
         with pytest.raises(RuntimeError, match=f"process that rank {rank} forked"):
             list(loader)
     assert gathered(dist.group.WORLD) == [0, 1]
+
+
+@on_ranks(2)
+def test_a_forked_child_can_destroy_its_copy_of_the_group(rank, world):
+    dist.all_reduce(x := torch.ones(2).to("xla"))
+    if not (child := os.fork()):
+        signal.alarm(20)
+        dist.destroy_process_group()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    same(x, [2.0, 2.0])
+    assert gathered(dist.group.WORLD) == [0, 1]

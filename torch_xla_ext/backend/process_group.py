@@ -7,6 +7,7 @@ would be handed CPU copies. Every collective must be overridden, or it falls thr
 import datetime
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +42,7 @@ class ProcessGroupXlax(dist.ProcessGroup):
         self.engine = engine
         self.splits = itertools.count()
         self._connect, self._on_shutdown = connect, on_shutdown
-        self._owner = threading.current_thread()
+        self._owner, self._pid = threading.current_thread(), os.getpid()
         self._side: Engine | None = None
         self._side_lock = threading.Lock()
         self._batch: list[Work] | None = None
@@ -60,6 +61,10 @@ class ProcessGroupXlax(dist.ProcessGroup):
                 self._side.guard.timeout = self.engine.guard.timeout
             return self._side
 
+    def _engines(self) -> list[Engine]:
+        """None in a forked child, which lacks their threads and shares their sockets."""
+        return [*filter(None, (self._side, self.engine))] if os.getpid() == self._pid else []
+
     def getBackendName(self) -> str:
         return NAME
 
@@ -69,16 +74,16 @@ class ProcessGroupXlax(dist.ProcessGroup):
 
     @opaque
     def shutdown(self) -> None:
-        for engine in filter(None, (self._side, self.engine)):
+        for engine in self._engines():
             self._on_shutdown(engine)
 
     def abort(self) -> None:
-        for engine in filter(None, (self._side, self.engine)):
+        for engine in self._engines():
             engine.close(finish=False)
         self.shutdown()
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        for engine in filter(None, (self._side, self.engine)):
+        for engine in self._engines():
             engine.guard.timeout = timeout.total_seconds()
 
     @opaque
