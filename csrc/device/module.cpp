@@ -115,6 +115,10 @@ void RingSoon() {
   if (!is_ringing.exchange(true) && Py_AddPendingCall(ring, nullptr) != 0) is_ringing = false;
 }
 
+void RingNow() {
+  CallBack([] { return PyObject_CallFunction(on_alarm, "l", TensorsSinceAlarmWasSet()); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_executor, m) {
@@ -132,10 +136,11 @@ PYBIND11_MODULE(_executor, m) {
     PyObject* function = explain.release().ptr();
     OnLostRead([function] { CallBack([&] { return PyObject_CallNoArgs(function); }); });
   });
-  m.def("set_alarm", [](int64_t quiet, py::function alarm) {
+  m.def("set_alarm", [](int64_t quiet, py::function alarm, bool at_once) {
     Py_XSETREF(on_alarm, alarm.release().ptr());
-    SetAlarm(quiet, RingSoon);
+    SetAlarm(quiet, at_once ? RingNow : RingSoon);
   });
+  m.def("mark_rank_thread", MarkRankThread);
   // The caller keeps `report` alive, since a thread may end without the GIL.
   m.def("report_nodes", [](py::handle report) {
     if (report.is_none()) return ReportNodes(nullptr);

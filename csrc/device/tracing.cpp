@@ -14,8 +14,9 @@ namespace {
 using ToString = std::string(const lazy::Node*);
 constexpr int kToStringSlot = 9;  // Among the virtual functions of a node.
 
-std::atomic<int64_t> made, quiet_tensors;
-ForEachDevice<std::atomic<int64_t>> made_on;
+std::atomic<int64_t> quiet_tensors;
+ForEachDevice<std::atomic<int64_t>> made_on, since_alarm;
+thread_local bool runs_rank = syscall(SYS_gettid) == getpid();
 std::atomic<void (*)()> alarm_function;
 thread_local std::function<void(const std::string&)> report_node;
 
@@ -30,10 +31,11 @@ void InstallTracing(const Library& xlac) {
 }
 
 void NoteTensor(const lazy::TensorData& tensor) {
-  ++made_on[SlotOf(tensor.device)];
+  size_t slot = SlotOf(tensor.device);
+  ++made_on[slot];
   // Other threads upload batches at their own pace, which would move the alarm.
-  thread_local bool is_main = syscall(SYS_gettid) == getpid();
-  if (auto alarm = alarm_function.load(); alarm && is_main && ++made > quiet_tensors) alarm();
+  if (auto alarm = alarm_function.load(); alarm && runs_rank && ++since_alarm[slot] > quiet_tensors)
+    alarm();
   if (const lazy::Node* node = tensor.ir_value.node.get(); node && report_node) {
     report_node(static_cast<ToString**>(node->vtable)[kToStringSlot](node));
   }
@@ -42,12 +44,14 @@ void NoteTensor(const lazy::TensorData& tensor) {
 int64_t TensorsMade() { return made_on[OwnSlot()]; }
 
 void SetAlarm(int64_t quiet, void (*alarm)()) {
-  made = 0;
+  since_alarm[OwnSlot()] = 0;
   quiet_tensors = quiet;
   alarm_function = alarm;
 }
 
-int64_t TensorsSinceAlarmWasSet() { return made; }
+int64_t TensorsSinceAlarmWasSet() { return since_alarm[OwnSlot()]; }
+
+void MarkRankThread() { runs_rank = true; }
 
 void ReportNodes(std::function<void(const std::string&)> report) {
   report_node = std::move(report);

@@ -27,7 +27,7 @@ from torch_xla.experimental import plugins
 import torch_xla_ext
 from torch_xla_ext import CollectiveError, hlo
 from torch_xla_ext.cli import catalog
-from torch_xla_ext.device import launching
+from torch_xla_ext.device import bound, launching
 from torch_xla_ext.multicpu.plugin import MultiCpuPlugin
 from torch_xla_ext.schedule import programs
 
@@ -245,6 +245,17 @@ def test_a_device_follows_the_seed_of_its_own_thread(rank, world):
     assert everyones == gather(draws([3, 2, 1, 0]))
     assert everyones[0] == everyones[3] and len({*map(tuple, everyones)}) == 3
     assert torch.xla.initial_seed() == rank % 3
+
+
+@on_ranks(2, cores=2, deadline=120)
+def test_each_threads_graph_is_kept_small(rank, world):
+    bound.LOOK, bound.CUT, bound.LIMIT = 300, 400, 500
+    torch_xla.sync()
+    x = ones()
+    for _ in range(600):
+        x = x + x.sign()
+    assert torch_xla._XLAC._get_xla_tensors_text([x]).count("aten::add") <= 250
+    same(x, [601] * 4)
 
 
 def start(**options):

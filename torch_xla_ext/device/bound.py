@@ -13,19 +13,22 @@ import torch_xla.runtime as xr
 
 from torch_xla_ext._compat import _executor
 from torch_xla_ext._compat.dynamo import opaque
-from torch_xla_ext.device import when
+from torch_xla_ext.device import index, when
 from torch_xla_ext.patching.installers import run_once
 from torch_xla_ext.patching.registry import patch
-from torch_xla_ext.schedule.rank import current_rank
+from torch_xla_ext.schedule.rank import Rank, current_rank, for_each_rank
 
-# In tensors that the main thread has made since the last launch.
+# In tensors that the rank's own thread has made since the last launch.
 LOOK, CUT, LIMIT = 60_000, 80_000, 100_000
 # These packages trace with tensors that have no value, and launching those would crash.
 _TRACERS = "torch_xla", "torch._dynamo", "torch.fx"
 _CALLERS = (  # Their parts that only call the program or its operators.
     *(f"torch_xla.{name}" for name in ("torch_xla", "_internal.pjrt", "distributed.xla_multi")),
     *(f"torch_xla_ext.{name}" for name in ("cli", "integrations", "patching")),
-    *(f"torch_xla_ext.device.{name}" for name in ("launching", "loops", "operators", "sampling")),
+    *(
+        f"torch_xla_ext.device.{name}"
+        for name in ("launching", "loops", "operators", "sampling", "threads")
+    ),
 )
 _Place = tuple[int, list[tuple[int, int, int]]]
 
@@ -44,21 +47,19 @@ def _place(innermost: FrameType) -> _Place | None:
 
 
 class _Bound:
-    def __init__(self) -> None:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
         self._outermost: _Place | None = None
+        rank.scheduler.after_launch = self.restart
 
     def restart(self) -> None:
         self._outermost = None
-        _executor.set_alarm(LOOK, self._check)
+        in_thread = index.threads_are_ranks
+        _executor.set_alarm(LOOK, _check_soon if in_thread else _check_now, in_thread)
 
-    @opaque
-    def _check(self, tensors: int) -> None:
-        rank = current_rank()
-        if (
-            tensors <= LOOK
-            or not rank.steps.may_launch()
-            or not (place := _place(sys._getframe(1)))
-        ):
+    def check(self, tensors: int, frame: FrameType) -> None:
+        rank = self._rank
+        if tensors <= LOOK or not rank.steps.may_launch() or not (place := _place(frame)):
             return
         if tensors < CUT:
             self._outermost = min(place, self._outermost or place)
@@ -69,6 +70,23 @@ class _Bound:
             self.restart()
 
 
+@opaque
+def _check_now(tensors: int) -> None:
+    current_rank().part(_Bound).check(tensors, sys._getframe(1))
+
+
+def _check_soon(tensors: int) -> None:
+    """This is called within an operator, since Python puts a call off only on the main thread."""
+
+    def at_next_call_or_return(frame: FrameType, *_: object) -> None:
+        if frame.f_code is not _check_soon.__code__:
+            sys.setprofile(None)
+            current_rank().part(_Bound).check(tensors, frame)
+
+    if sys.getprofile() is None:
+        sys.setprofile(at_next_call_or_return)
+
+
 @patch(
     "torch_xla:_XLAC._xla_sync_live_tensors",
     when.XLAX_JOB,
@@ -77,5 +95,4 @@ class _Bound:
     how=run_once,
 )
 def _install(_target: str) -> None:
-    current_rank().scheduler.after_launch = (bound := _Bound()).restart
-    bound.restart()
+    for_each_rank(lambda rank: rank.part(_Bound).restart())

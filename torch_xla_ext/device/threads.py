@@ -12,7 +12,7 @@ from typing import Any
 
 import torch_xla.core.xla_model as xm
 
-from torch_xla_ext._compat import autograd, c10d, xla
+from torch_xla_ext._compat import _executor, autograd, c10d, xla
 from torch_xla_ext.device import index, when
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patching.installers import rebind
@@ -34,6 +34,7 @@ def run_on_each_device(function: Callable[[], None]) -> None:
     def run(device: str) -> None:
         try:
             xla.set_default_device(device)
+            _executor.mark_rank_thread()
             give_thread_a_rank()
             follower().adopt_thread()
             function()
