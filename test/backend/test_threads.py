@@ -25,11 +25,10 @@ from torch_xla._internal import tpu
 from torch_xla.experimental import plugins
 
 import torch_xla_ext
-from torch_xla_ext import CollectiveError, hlo
+from torch_xla_ext import CollectiveError
 from torch_xla_ext.cli import catalog
 from torch_xla_ext.device import bound, launching
 from torch_xla_ext.multicpu.plugin import MultiCpuPlugin
-from torch_xla_ext.schedule import programs
 
 from harness import on_ranks, on_shared_ranks, own_output, python, same, shared_dir
 
@@ -189,25 +188,23 @@ def test_a_thread_that_waits_for_its_device_does_not_hold_up_its_sibling(rank, w
     same(total, [world] * 4)
 
 
-@on_ranks(4, cores=2, env={"MULTICPU_STRICT": 0}, deadline=60)
-def test_a_thread_whose_queue_is_full_does_not_hold_up_its_sibling(rank, world):
-    """The last launch holds the device's lock, for which a collective waits in torch_xla."""
+@on_ranks(4, cores=2, deadline=60)
+def test_a_thread_that_waits_for_its_devices_lock_does_not_hold_up_its_sibling(rank, world):
+    """While a helper waits for the device, a launch keeps its lock. The next one waits for that."""
     even = dist.new_group([0, 2])
     if rank % 2:
-        wait_for(f"full{rank - 1}")
-        time.sleep(0.5)
+        wait_for(f"waiting{rank - 1}")
     else:
         works(even)
-    x, y = ones(), ones()
-    torch_xla.sync()
-    total = xm.all_reduce("sum", ones())
+    x, total = ones() * 3, xm.all_reduce("sum", ones())
     torch_xla.sync()
     if rank % 2 == 0:
-        threading.Timer(1, tell, [f"full{rank}"]).start()
-        for _ in range(40):  # As a replay of `torch.compile` launches, with the GIL.
-            [y] = programs.run(hlo.Convert(hlo.Array("f32", (4,)), "f32"), [y])
-        dist.all_reduce(x, group=even)
-        same(x * y, [2] * 4)
+        threading.Thread(target=xm.wait_device_ops).start()
+        threading.Timer(1, tell, [f"waiting{rank}"]).start()
+        time.sleep(0.3)
+        for _ in range(3):
+            dist.all_reduce(x, group=even)
+        same(x, [24] * 4)
     same(total, [world] * 4)
 
 
