@@ -370,3 +370,11 @@ def test_a_saved_generator_goes_on_drawing(rank, world):
     with torch.serialization.safe_globals([torch.Generator]):
         loaded = torch.load(io.BytesIO(saved.getvalue()))
     same(*(torch.rand(3, device="xla", generator=each) for each in (loaded, generator)))
+
+
+@on_shared_ranks(2)
+def test_ddp_takes_a_device_without_an_index(rank, world):
+    device = torch.device("xla")
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1).to(device), device_ids=[device])
+    model(torch.full((2,), 2.0 * rank)).sum().backward()
+    assert model.module.weight.grad.tolist() == [[1.0, 1.0]]

@@ -49,7 +49,8 @@ def _bucket_gradients(original: _Original, bucket: dist.GradBucket) -> Any:
 @patch(
     "torch.nn.parallel.distributed:DistributedDataParallel._ddp_init_helper",
     when.FIRST_GROUP,
-    "Refuses XLA parameters without functionalization, where DDP would train to other weights",
+    'Takes `device_ids=["xla"]`. Refuses XLA parameters without functionalization, where DDP '
+    "would train to other weights",
     "self parameters",
     "process_group",
 )
@@ -61,4 +62,6 @@ def _start_ddp(original: _Original, ddp: Any, parameters: Any, *args: Any, **kwa
             "XLA_DISABLE_FUNCTIONALIZATION set, each sync() cuts a view off from its base. Unset "
             "the variable, or average the gradients yourself with dist.all_reduce."
         )
+    if is_ours and ddp.device_ids == [None]:  # torch finds the current index only of other devices.
+        ddp.device_ids = [parameters[0].device.index]
     return original(ddp, parameters, *args, **kwargs)
