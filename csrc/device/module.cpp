@@ -13,6 +13,7 @@
 #include "precision.h"
 #include "reads.h"
 #include "runtime.h"
+#include "shortcuts.h"
 #include "siblings.h"
 #include "tracing.h"
 
@@ -123,6 +124,9 @@ void RingNow() {
 
 PYBIND11_MODULE(_executor, m) {
   m.def("install", Install);
+  m.def("find_kernel", FindKernel);
+  m.def("add_shortcut", AddShortcut);
+  m.def("close_shortcuts", CloseShortcuts);
   m.def("swap_node_attributes", SwapNodeAttributes);
   m.def("set_lowering_settings", SetLoweringSettings);
   m.def("set_least_precision", SetLeastPrecision);

@@ -3,7 +3,11 @@
 The patches that only 2.8 needs are in integrations/torch_2_8.py.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from torch_xla_ext.utils import versions
 
@@ -29,3 +33,11 @@ def make_mesh_groups(mesh: Any, backend_override: Any) -> None:
         mesh._init_process_groups()
     else:
         mesh._init_process_groups(backend_override or ((None, None),) * mesh.ndim)
+
+
+def xla_kernel_of(operator: Any) -> Callable[..., Any] | None:
+    """torch_xla's kernel, to be called after ours has replaced it, or None if torch cannot."""
+    if not CALLS_REPLACED_KERNELS:
+        return None
+    kernel = torch.library.get_kernel(operator, "XLA")
+    return functools.partial(kernel.call_boxed, torch.DispatchKeySet(torch.DispatchKey.XLA))

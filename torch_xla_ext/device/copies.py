@@ -14,6 +14,7 @@ from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patching.installers import rebind
 from torch_xla_ext.patching.kernels import first_kernel, xla_kernel
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.shortcuts import ANY, NONE, TENSOR, with_shortcut
 from torch_xla_ext.schedule.failures import Failures
 from torch_xla_ext.schedule.rank import current_rank
 
@@ -70,7 +71,7 @@ def _is_conversion(tensor: Any, options: dict[str, Any]) -> bool:
     _NOW,
     f"{_READS}. `xla:LOCAL_RANK` means this process's device",
     "self dtype",
-    how=xla_kernel,
+    how=with_shortcut(xla_kernel, (TENSOR, ANY, ANY, NONE)),  # With no device.
 )
 def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
     if (
@@ -95,7 +96,13 @@ def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
     return previous(tensor, **options)
 
 
-@patch("torch:ops.aten.copy_.default", _NOW, _COPIES, "self src", how=xla_kernel)
+@patch(
+    "torch:ops.aten.copy_.default",
+    _NOW,
+    _COPIES,
+    "self src",
+    how=with_shortcut(xla_kernel, (TENSOR, TENSOR)),
+)
 @patch("torch:ops.aten.copy.default", _NOW, _COPIES, "self src", how=xla_kernel)
 def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
     if getattr(source, "is_xla", False) and target.is_xla and torch_2_8.CALLS_REPLACED_KERNELS:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from torch_xla_ext._compat import autograd
+from torch_xla_ext._compat import autograd, torch_2_8
 from torch_xla_ext._compat.autograd import DispatchKey
 from torch_xla_ext.device import generators, when
 from torch_xla_ext.device.operators.dtypes import HALVES
@@ -136,6 +136,10 @@ def _whole_numbers(x: Tensor, *bounds: int | None) -> Tensor:
     return torch.empty_like(x).random_(*bounds)
 
 
+# Dropout's draw. For float32, torch_xla's one node makes the same draws as our several.
+_lowered_bernoulli = torch_2_8.xla_kernel_of(torch.ops.aten.bernoulli.p)
+
+
 @_draws(
     "bernoulli bernoulli.p bernoulli.Tensor",
     f"{_SEEDED}, and keeps the probability in 32 bits whatever the result's dtype",
@@ -145,6 +149,9 @@ def _bernoulli(x: Tensor, p: Any = None) -> Tensor:
         p = p.to(x.device, _wide(p.dtype))
     else:
         _require(0 <= p <= 1, f"bernoulli_ expects p to be in [0, 1], got {p}")
+        if _lowered_bernoulli and x.dtype == torch.float32:
+            return _lowered_bernoulli(x, p)
+        p = torch.full((), p, dtype=_wide(x.dtype), device=x.device)  # A number is slower.
     return (_blank(x).uniform_() < p).to(x.dtype)
 
 

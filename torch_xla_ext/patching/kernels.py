@@ -12,21 +12,21 @@ from torch_xla_ext._compat import torch_2_8
 from torch_xla_ext._compat.autograd import DispatchKey, generic_kernel
 from torch_xla_ext._compat.dynamo import opaque
 
-_Installer = Callable[[str, Callable[..., Any]], None]
+Installer = Callable[[str, Callable[..., Any]], None]
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 
 
-def for_key(dispatch_key: str) -> Callable[[_Installer], _Installer]:
+def for_key(dispatch_key: str) -> Callable[[Installer], Installer]:
     """Say which of an operator's kernels an installer replaces."""
 
-    def mark(installer: _Installer) -> _Installer:
+    def mark(installer: Installer) -> Installer:
         installer.dispatch_key = dispatch_key  # type: ignore[attr-defined]
         return installer
 
     return mark
 
 
-def _register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
+def register(operator: Any, kernel: Callable[..., Any], key: str) -> None:
     _libraries.append(torch.library.Library(operator.namespace, "IMPL"))
     with warnings.catch_warnings(action="ignore"):  # "Overriding a previously registered kernel"
         _libraries[-1].impl(operator, kernel, key, with_keyset=True, allow_override=True)
@@ -39,26 +39,17 @@ def xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
     generic = generic_kernel(operator)
     # Without a kernel for XLA, the generic one ran. `call_boxed` would crash on its list results.
     had_kernel = operator.has_kernel_for_dispatch_key(DispatchKey.XLA)
-    previous = None
-    if had_kernel and torch_2_8.CALLS_REPLACED_KERNELS:
-        previous = torch.library.get_kernel(operator, "XLA")
+    previous = torch_2_8.xla_kernel_of(operator) if had_kernel else None
     # torch 2.8 cannot call a kernel that has been replaced. The generic kernels of aten's copies do
     # what torch_xla's do. For a collective, ours goes ahead of torch_xla's and leaves it in place.
-    elif had_kernel and operator.namespace != "aten":
+    if had_kernel and not previous and operator.namespace != "aten":
         return first_kernel(target, replacement)
 
     @opaque
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        before = functools.partial(previous.call_boxed, keys) if previous else generic
-        return replacement(before, *args, **kwargs)
+    def kernel(_keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(previous or generic, *args, **kwargs)
 
-    _register(operator, kernel, "XLA")
-
-
-@for_key("XLA")
-def around_xla_kernel(target: str, replacement: Callable[..., Any]) -> None:
-    """The same, where no generic kernel can stand in for torch_xla's on torch 2.8."""
-    (xla_kernel if torch_2_8.CALLS_REPLACED_KERNELS else first_kernel)(target, replacement)
+    register(operator, kernel, "XLA")
 
 
 @for_key("BackendSelect")
@@ -74,7 +65,11 @@ def first_kernel(target: str, replacement: Callable[..., Any]) -> None:
         is_xla = keys.highestPriorityTypeId() == DispatchKey.XLA
         return replacement(rest, *args, **kwargs) if is_xla else rest(*args, **kwargs)
 
-    _register(operator, kernel, "BackendSelect")
+    register(operator, kernel, "BackendSelect")
+
+
+# `xla_kernel` for an operator where no generic kernel can stand in for torch_xla's on torch 2.8.
+around_xla_kernel = xla_kernel if torch_2_8.CALLS_REPLACED_KERNELS else first_kernel
 
 
 def _plain_kernel(key: str, target: str, replacement: Callable[..., Any]) -> None:
@@ -82,7 +77,7 @@ def _plain_kernel(key: str, target: str, replacement: Callable[..., Any]) -> Non
     def kernel(_keys: Any, *args: Any, **kwargs: Any) -> Any:
         return replacement(*args, **kwargs)
 
-    _register(pkgutil.resolve_name(target), kernel, key)
+    register(pkgutil.resolve_name(target), kernel, key)
 
 
 # Make XLA tensors reach `replacement(...)`, which must record its own gradient.

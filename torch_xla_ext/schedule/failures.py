@@ -117,6 +117,7 @@ class Failures:
             error.culprits,
         )
         Failures.ever_stuck = True
+        _executor.close_shortcuts()  # Conversions must now reach device/copies.py.
         self._freed.clear()
         self._grace_ends, self.may_be_stuck = time.monotonic() + _GRACE_SECONDS, True
         _executor.drop_launches(str(self._loss))

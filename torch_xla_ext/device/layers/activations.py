@@ -13,9 +13,10 @@ from torch_xla_ext.device.operators.kernels import (
     correct_with_gradient,
     decompose,
 )
+from torch_xla_ext.patching.shortcuts import ANY, FLOAT32, FLOAT32_DTYPE
 
-compute_in_float32("gelu silu mish softplus softplus_backward")
-compute_in_float32("_softmax _log_softmax")
+compute_in_float32("gelu silu mish softplus _softmax _log_softmax", (FLOAT32,))
+compute_in_float32("softplus_backward", (FLOAT32, FLOAT32))
 
 
 @correct("gelu_backward", f"{ROUNDED}. Its tanh form was off for large inputs")
@@ -25,7 +26,7 @@ def _gelu_backward(gradient: torch.Tensor, x: torch.Tensor, **options: str) -> t
     return in_float32(torch.ops.aten.gelu_backward.default, gradient, x, **options)
 
 
-@correct("sigmoid", ROUNDED)
+@correct("sigmoid", ROUNDED, (FLOAT32,))
 def _sigmoid(x: torch.Tensor) -> torch.Tensor:
     return in_float32(torch.ops.aten.sigmoid.default, x.to(floating(x.dtype)))
 
@@ -49,7 +50,11 @@ def _celu(x: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
     return torch.ops.aten.elu(x, alpha, 1, 1 / alpha)
 
 
-@correct_each("_softmax_backward_data _log_softmax_backward_data", ROUNDED)
+@correct_each(
+    "_softmax_backward_data _log_softmax_backward_data",
+    ROUNDED,
+    (FLOAT32, FLOAT32, ANY, FLOAT32_DTYPE),
+)
 def _softmax_backward(
     operator: Any, gradient: torch.Tensor, output: torch.Tensor, dim: int, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -60,7 +65,7 @@ def _widen_ahead_of_autograd(name: str) -> None:
     """For a gradient that functionalization takes apart before any kernel for XLA sees it."""
     operator = getattr(torch.ops.aten, name).default
 
-    @correct_with_gradient(name, ROUNDED, "grad_output self")
+    @correct_with_gradient(name, ROUNDED, "grad_output self", (FLOAT32, FLOAT32))
     def kernel(gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         return autograd.recording_kernel(operator)(wide(gradient), wide(x)).to(x.dtype)
 

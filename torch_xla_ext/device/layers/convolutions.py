@@ -7,12 +7,15 @@ import torch
 from torch_xla_ext.device.layers.precision import wide
 from torch_xla_ext.device.operators.dtypes import HALVES
 from torch_xla_ext.device.operators.kernels import correct_each, decompose, lowered
+from torch_xla_ext.patching.shortcuts import FLOAT32
 
 decompose("pixel_shuffle", "Its graph key omitted the factor, and only 4 dimensions came out right")
 
 
 @correct_each(
-    "convolution_backward_overrideable", "Sums a half precision bias's gradient in float32"
+    "convolution_backward_overrideable",
+    "Sums a half precision bias's gradient in float32",
+    (FLOAT32,),
 )
 def _backward(
     operator: Any, gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any

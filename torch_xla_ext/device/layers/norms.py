@@ -2,8 +2,8 @@
 
 torch_xla builds all of them on XLA's batch norm. That takes the variance as the difference of two
 moments, in the input's dtype, and so loses it where the mean is large. These kernels subtract the
-mean first and keep their statistics in float32. They are torch's decompositions in fewer
-operators, since a model traces dozens of norms in each step.
+mean first and keep their statistics in float32. Each is one node of the graph, since a model
+traces dozens of norms in each step.
 """
 
 import math
@@ -14,7 +14,9 @@ import torch
 
 from torch_xla_ext._compat import autograd
 from torch_xla_ext.device.layers.precision import wide
+from torch_xla_ext.device.operators.computations import one_node, reshaped
 from torch_xla_ext.device.operators.kernels import correct, correct_with_gradient
+from torch_xla_ext.patching.shortcuts import ANY
 
 aten = torch.ops.aten
 _Tensor = torch.Tensor
@@ -25,9 +27,7 @@ _WHY = "It lost the variance of values far from 0, and of half precision"
 
 
 def _shaped(tensor: _Optional, shape: Sequence[int]) -> Any:
-    if tensor is None or tensor.shape == tuple(shape):
-        return wide(tensor)
-    return torch.view_copy(wide(tensor), shape)
+    return None if tensor is None else reshaped(wide(tensor), shape)
 
 
 def _affine(normal: _Tensor, weight: _Optional, bias: _Optional) -> _Tensor:
@@ -66,35 +66,64 @@ def _running(mean: _Optional, variance: _Optional, shape: list[int], eps: float)
     return _shaped(mean, shape), (_shaped(variance, shape) + eps).rsqrt()
 
 
-@correct(
-    "native_batch_norm _native_batch_norm_legit",
-    f"{_WHY}. `running_var` was the biased variance",
-)
-def _batch_norm(
+def _moved(running: _Optional, value: _Tensor, momentum: float) -> _Optional:
+    if running is None:
+        return None
+    return (wide(running) + (value - wide(running)) * momentum).to(running.dtype)
+
+
+@one_node
+def _training_batch_norm(
     x: _Tensor,
     weight: _Optional,
     bias: _Optional,
     running_mean: _Optional,
     running_var: _Optional,
-    training: bool,
     momentum: float,
     eps: float,
-) -> tuple[_Tensor, ...]:
+) -> tuple[_Optional, ...]:
+    """The three results of batch norm, and the next running statistics."""
     dims, shape = _per_channel(x)
+    normal, *statistics = _normalize(wide(x), dims, eps)
+    mean, scale, variance = (_shaped(each, shape[1:2]) for each in statistics)
+    count = math.prod(x.shape[dim] for dim in dims)
+    unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
+    result = _affine(normal, _shaped(weight, shape), _shaped(bias, shape)).to(x.dtype)
+    moved = _moved(running_mean, mean, momentum), _moved(running_var, unbiased, momentum)
+    return result, mean, scale, *moved
+
+
+@one_node
+def _frozen_batch_norm(
+    x: _Tensor, weight: _Optional, bias: _Optional, *rest: Any
+) -> tuple[_Tensor]:
+    (running_mean, running_var, eps), (_, shape) = rest, _per_channel(x)
+    mean, scale = _running(running_mean, running_var, shape, eps)
+    normal = (wide(x) - mean) * scale
+    return (_affine(normal, _shaped(weight, shape), _shaped(bias, shape)).to(x.dtype),)
+
+
+_BIASED = f"{_WHY}. `running_var` was the biased variance"
+
+
+@correct("_native_batch_norm_legit_functional", _BIASED)
+def _pure_batch_norm(x: _Tensor, weight: _Optional, bias: _Optional, *rest: Any) -> Any:
+    *running, training, momentum, eps = rest
     if training:
-        normal, *statistics = _normalize(wide(x), dims, eps)
-        mean, scale, variance = (_shaped(each, shape[1:2]) for each in statistics)
-        if running_mean is not None:
-            running_mean.copy_(wide(running_mean).lerp(mean, momentum))
-        if running_var is not None:
-            count = x.numel() // x.shape[1]
-            unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
-            running_var.copy_(wide(running_var).lerp(unbiased, momentum))
-    else:
-        mean, scale = _running(running_mean, running_var, shape, eps)
-        normal = (wide(x) - mean) * scale
-        mean, scale = mean.new_zeros(0), scale.new_zeros(0)
-    return _affine(normal, _shaped(weight, shape), _shaped(bias, shape)).to(x.dtype), mean, scale
+        return _training_batch_norm(x, weight, bias, *running, momentum, eps)
+    [result] = _frozen_batch_norm(x, weight, bias, *running, eps)
+    dtype = torch.promote_types(running[0].dtype, torch.float32)
+    return result, *(x.new_zeros(0, dtype=dtype) for _ in range(2)), *map(torch.clone, running)
+
+
+@correct("native_batch_norm _native_batch_norm_legit", _BIASED)
+def _batch_norm(x: _Tensor, weight: _Optional, bias: _Optional, *rest: Any) -> tuple[_Tensor, ...]:
+    *running, training, _, _ = rest
+    result, mean, scale, *moved = _pure_batch_norm(x, weight, bias, *rest)
+    for statistic, value in zip(running, moved, strict=True):
+        if training and statistic is not None:
+            statistic.copy_(value)
+    return result, mean, scale
 
 
 @correct("_native_batch_norm_legit.no_stats", _WHY)
@@ -103,6 +132,7 @@ def _untracked_batch_norm(x: _Tensor, weight: _Optional, bias: _Optional, *setti
 
 
 @correct("native_batch_norm_backward", "It failed in evaluation mode, and rounded half precision")
+@one_node
 def _batch_norm_backward(
     gradient: _Tensor,
     x: _Tensor,
@@ -126,7 +156,7 @@ def _batch_norm_backward(
     if wanted[0]:
         if training:  # The two sums are also what flows through the statistics.
             flowing = _shaped(of_bias, shape) + normal * _shaped(of_weight, shape)
-            gradient = gradient.sub(flowing, alpha=x.shape[1] / x.numel())
+            gradient = gradient - flowing * (x.shape[1] / x.numel())
         of_input = (gradient * _affine(scale, _shaped(weight, shape), None)).to(x.dtype)
     dtype = x.dtype if weight is None else weight.dtype
     return (
@@ -167,6 +197,7 @@ def _batch_norm_into(*args: Any, out: _Tensor, save_mean: _Tensor, save_invstd: 
 
 
 @correct("native_layer_norm", _WHY)
+@one_node
 def _layer_norm(
     x: _Tensor, shape: list[int], weight: _Optional, bias: _Optional, eps: float
 ) -> tuple[_Tensor, ...]:
@@ -181,6 +212,7 @@ def _layer_norm(
 
 
 @correct("native_layer_norm_backward", _WHY)
+@one_node
 def _layer_norm_backward(
     gradient: _Tensor,
     x: _Tensor,
@@ -209,6 +241,7 @@ def _grouped(x: _Tensor, groups: int) -> tuple[list[int], list[int], list[int]]:
 
 
 @correct("native_group_norm", _WHY)
+@one_node
 def _group_norm(x: _Tensor, weight: _Optional, bias: _Optional, *rest: Any) -> tuple[_Tensor, ...]:
     *_, groups, eps = rest
     whole, channels, dims = _grouped(x, groups)
@@ -218,6 +251,7 @@ def _group_norm(x: _Tensor, weight: _Optional, bias: _Optional, *rest: Any) -> t
 
 
 @correct("native_group_norm_backward", _WHY)
+@one_node
 def _group_norm_backward(
     gradient: _Tensor, x: _Tensor, mean: _Tensor, scale: _Tensor, weight: _Optional, *rest: Any
 ) -> _Gradients:
@@ -243,7 +277,7 @@ def _keep_whole(name: str) -> None:
     operator = getattr(aten, name).default
     why = "Keeps it one operator with torch's own gradient, where it became a batch norm"
 
-    @correct_with_gradient(name, why, "input")
+    @correct_with_gradient(name, why, "input", (ANY,))
     def kernel(*args: Any) -> Any:
         return autograd.recording_kernel(operator)(*args)
 

@@ -10,14 +10,14 @@ import torch
 
 from torch_xla_ext.device.operators.dtypes import HALVES
 from torch_xla_ext.device.operators.kernels import correct_each, lowered
+from torch_xla_ext.patching.shortcuts import Usual
 
 ROUNDED = "Computes in float32 for half precision, where each step was rounded"
 
 
 def wide(value: Any) -> Any:
     """A half precision tensor in float32. Anything else stays as it is."""
-    is_half = isinstance(value, torch.Tensor) and value.dtype in HALVES
-    return value.float() if is_half else value
+    return value.to(torch.float32) if getattr(value, "dtype", None) in HALVES else value
 
 
 def in_float32(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -26,5 +26,5 @@ def in_float32(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return lowered(operator, widened[0].dtype, *widened, **kwargs).to(args[0].dtype)
 
 
-def compute_in_float32(names: str) -> None:
-    correct_each(names, ROUNDED)(in_float32)
+def compute_in_float32(names: str, usual: Usual = ()) -> None:
+    correct_each(names, ROUNDED, usual)(in_float32)

@@ -22,6 +22,17 @@ from torch_xla_ext.device.operators.dtypes import (
 from torch_xla_ext.device.operators.kernels import correct, correct_each, lowered
 from torch_xla_ext.patching.kernels import around_xla_kernel, xla_kernel
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.shortcuts import (
+    BOOLS,
+    FLOAT32,
+    FLOAT_ARRAY,
+    FLOATS,
+    LONGS,
+    NATURAL,
+    NEGATIVE,
+    NUMBER,
+    with_shortcut,
+)
 
 aten = torch.ops.aten
 _PROMOTES = "Gives operands of different dtypes, and Python numbers, the dtype that the CPU does"
@@ -33,15 +44,23 @@ def _compare(operator: Any, x: Any, y: Any) -> Tensor:
 
 
 for _name in _COMPARISONS:
-    correct_each(f"{_name}.Tensor {_name}.Scalar", _PROMOTES)(_compare)
+    correct_each(f"{_name}.Tensor", _PROMOTES, (FLOAT32, FLOAT32))(_compare)
+    correct_each(f"{_name}.Scalar", _PROMOTES, (LONGS, NATURAL | NEGATIVE))(_compare)
+
+
+def _promotes_rightly(x: Tensor, y: Tensor) -> bool:
+    """Beside a wider scalar tensor, torch_xla's result holds another type than its dtype says."""
+    has_floats = x.is_floating_point() or y.is_floating_point()
+    return x.dtype == y.dtype or (
+        has_floats and common(x, y) == torch.promote_types(x.dtype, y.dtype)
+    )
 
 
 def _promoting(operator: Any, previous: Any, x: Any, y: Any, **options: Any) -> Tensor:
-    """These operators are the most frequent, so the usual operands go straight to torch_xla."""
     is_usual = getattr(x, "is_xla", False)
     if is_usual and not isinstance(y, Tensor):
         return operator.Scalar(x, y, *options.values())
-    if not (is_usual and (x.dtype == y.dtype or x.is_floating_point() or y.is_floating_point())):
+    if not (is_usual and _promotes_rightly(x, y)):
         x, y = as_tensors(common(x, y), x, y)
     if torch_2_8.CALLS_REPLACED_KERNELS:
         return previous(x, y, **options)
@@ -49,7 +68,8 @@ def _promoting(operator: Any, previous: Any, x: Any, y: Any, **options: Any) -> 
 
 
 for _name in ("add", "sub", "rsub", "fmod"):
-    patch(f"torch:ops.aten.{_name}.Tensor", when.IMPORT_TORCH_XLA, _PROMOTES, how=xla_kernel)(
+    _how = with_shortcut(xla_kernel, (FLOAT_ARRAY, FLOAT_ARRAY | NUMBER))
+    patch(f"torch:ops.aten.{_name}.Tensor", when.IMPORT_TORCH_XLA, _PROMOTES, how=_how)(
         functools.partial(_promoting, getattr(aten, _name))
     )
 
@@ -70,8 +90,10 @@ def _in_floating_dtype(operator: Any, *operands: Any) -> Tensor:
 _GIVES_FLOATS = "Gives floats for bool and for integers"
 
 
-@correct_each("acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh", _GIVES_FLOATS)
-@correct_each("erf erfc erfinv exp expm1 reciprocal rsqrt sqrt", _GIVES_FLOATS)
+@correct_each(
+    "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh", _GIVES_FLOATS, (FLOATS,)
+)
+@correct_each("erf erfc erfinv exp expm1 reciprocal rsqrt sqrt", _GIVES_FLOATS, (FLOATS,))
 def _of_floats(operator: Any, x: Tensor) -> Tensor:
     dtype = floating(x.dtype)
     return lowered(operator, dtype, cast(x, dtype))
@@ -82,7 +104,7 @@ def _is_nan(x: Tensor) -> Tensor:
     return x != x
 
 
-@correct("where.self", _PROMOTES)
+@correct("where.self", _PROMOTES, (BOOLS, FLOAT32, FLOAT32))
 def _where(condition: Tensor, x: Any, y: Any) -> Tensor:
     dtype = common(x, y)
     device = device_of(condition, x, y)
@@ -90,7 +112,9 @@ def _where(condition: Tensor, x: Any, y: Any) -> Tensor:
     return lowered(aten.where.self, dtype, *[as_tensor(*each, device) for each in operands])
 
 
-@correct_each("addcmul addcdiv", "Computes in float32 for half precision, where it overflowed")
+@correct_each(
+    "addcmul addcdiv", "Computes in float32 for half precision, where it overflowed", (FLOAT32,) * 3
+)
 def _add_scaled(operator: Any, x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
     dtype = x.dtype if x.dtype == y.dtype == z.dtype else common(x, y, z)
     return cast(
@@ -120,7 +144,7 @@ correct("clamp_max clamp_max.Tensor", _CLAMPS)(lambda x, high: _clamp(x, None, h
 _DIVIDES = "Divides integers exactly, and does not round a divisor to the other operand's dtype"
 
 
-@correct("div.Tensor div.Scalar", _DIVIDES)
+@correct("div.Tensor div.Scalar", _DIVIDES, (FLOAT32, FLOAT32 | NUMBER | NATURAL))
 def _divide(x: Any, y: Any) -> Tensor:
     dtype = floating(common(x, y))
     return cast(lowered(aten.div.Tensor, wide(dtype), *as_tensors(wide(dtype), x, y)), dtype)
@@ -195,7 +219,12 @@ def _power(base: Any, exponent: Any) -> Tensor:
     return result
 
 
-@patch("torch:ops.aten.pow.Tensor_Scalar", when.IMPORT_TORCH_XLA, _POWERS, how=around_xla_kernel)
+@patch(
+    "torch:ops.aten.pow.Tensor_Scalar",
+    when.IMPORT_TORCH_XLA,
+    _POWERS,
+    how=with_shortcut(around_xla_kernel, (FLOATS,)),
+)
 def _power_by_number(previous: Any, base: Tensor, exponent: Any) -> Tensor:
     overflows = isinstance(exponent, int) and exponent > 63 and is_integral(base.dtype)
     return (_power if overflows else previous)(base, exponent)
@@ -235,11 +264,13 @@ def _nan_to_num(
     return lowered(aten.nan_to_num.default, x.dtype, x, nan, high, low)
 
 
-@correct("isneginf", "Is false for integers, where torch_xla takes the lowest one for -inf")
+@correct(
+    "isneginf", "Is false for integers, where torch_xla takes the lowest one for -inf", (FLOAT32,)
+)
 def _is_minus_infinity(x: Tensor) -> Tensor:
     return torch.zeros_like(x, dtype=torch.bool) if is_integral(x.dtype) else x == -torch.inf
 
 
-@correct("abs", "Gives a real dtype for complex numbers")
+@correct("abs", "Gives a real dtype for complex numbers", (FLOATS,))
 def _magnitude(x: Tensor) -> Tensor:
     return lowered(aten.abs.default, x.dtype.to_real(), x)

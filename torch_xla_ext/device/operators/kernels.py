@@ -16,6 +16,7 @@ from torch_xla_ext._compat.autograd import DispatchKey
 from torch_xla_ext.device import when
 from torch_xla_ext.patching.kernels import autograd_kernel, xla_kernel
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.shortcuts import Usual, with_shortcut
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,43 +30,48 @@ def _target(name: str) -> str:
     return f"torch:ops.aten.{name if '.' in name else name + '.default'}"
 
 
-def _declare(name: str, why: str, kernel: Callable[..., Any]) -> None:
+def _declare(name: str, why: str, kernel: Callable[..., Any], usual: Usual = ()) -> None:
     def replacement(_previous: Any, *args: Any, **kwargs: Any) -> Any:
         with autograd.set_excluded(autograd.AUTOCAST_XLA, True):
             return kernel(*args, **kwargs)
 
-    patch(_target(name), when.IMPORT_TORCH_XLA, why, how=xla_kernel, taker=kernel)(replacement)
+    how = with_shortcut(xla_kernel, usual)
+    patch(_target(name), when.IMPORT_TORCH_XLA, why, how=how, taker=kernel)(replacement)
 
 
-def correct(names: str, why: str) -> Callable[[F], F]:
+def correct(names: str, why: str, usual: Usual = ()) -> Callable[[F], F]:
     """Make the function the kernel of aten's overloads `names`, such as "amax max.dim".
 
     It is called without the trailing arguments that have their defaults. Unless it is
-    `functionalized`, it must make no view and write to no tensor.
+    `functionalized`, it must make no view and write to no tensor. It is not called if the first
+    arguments have the `usual` kinds, for which torch_xla's own kernel must be right.
     """
 
     def declare(kernel: F) -> F:
         for name in names.split():
-            _declare(name, why, kernel)
+            _declare(name, why, kernel, usual)
         return kernel
 
     return declare
 
 
-def correct_each(names: str, why: str) -> Callable[[F], F]:
+def correct_each(names: str, why: str, usual: Usual = ()) -> Callable[[F], F]:
     """The same for a function that gets the overload before its arguments."""
 
     def declare(kernel: F) -> F:
         for name in names.split():
-            _declare(name, why, functools.partial(kernel, aten_overload(name)))
+            _declare(name, why, functools.partial(kernel, aten_overload(name)), usual)
         return kernel
 
     return declare
 
 
-def correct_with_gradient(name: str, why: str, parameters: str) -> Callable[[F], F]:
+def correct_with_gradient(
+    name: str, why: str, parameters: str, usual: Usual = ()
+) -> Callable[[F], F]:
     """The function gets XLA tensors before autograd does, also DTensors and `torch.compile`'s."""
-    return patch(_target(name), when.IMPORT_TORCH_XLA, why, parameters, how=autograd_kernel)
+    how = with_shortcut(autograd_kernel, usual)
+    return patch(_target(name), when.IMPORT_TORCH_XLA, why, parameters, how=how)
 
 
 def _wrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_xla_ext.device.operators.dtypes import cast, floating, is_integral, wide
 from torch_xla_ext.device.operators.kernels import correct, correct_each, functionalized, lowered
+from torch_xla_ext.patching.shortcuts import ANY, DIMS, FLOAT32, FLOAT32_ARRAY, NONE
 
 aten = torch.ops.aten
 Dims = Sequence[int] | None
@@ -29,7 +30,8 @@ def reduced_dims(x: Tensor, dims: Dims) -> list[int]:
     return [dim % rank for dim in dims] if dims and x.dim() else list(range(x.dim()))
 
 
-@correct_each("sum mean prod prod.dim_int cumsum cumprod", _ACCUMULATES)
+@correct_each("sum mean", _ACCUMULATES, (FLOAT32, NONE))
+@correct_each("prod prod.dim_int cumsum cumprod", _ACCUMULATES)
 def _accumulate(operator: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
     if operator.overloadpacket is aten.mean and is_integral(dtype or x.dtype):
         raise RuntimeError(
@@ -43,7 +45,7 @@ def _accumulate(operator: Any, x: Tensor, *args: Any, dtype: torch.dtype | None 
     return cast(lowered(operator, x.dtype, x, *args), dtype)
 
 
-@correct_each("sum.dim_IntList mean.dim", _ACCUMULATES)
+@correct_each("sum.dim_IntList mean.dim", _ACCUMULATES, (FLOAT32_ARRAY, DIMS, ANY, NONE))
 def _accumulate_along(
     operator: Any, x: Tensor, dims: Dims, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:

@@ -17,6 +17,7 @@ from torch_xla_ext.device.operators.kernels import (
 )
 from torch_xla_ext.patching.kernels import around_xla_kernel
 from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.shortcuts import ANY, NATURAL, NONE, TENSOR, with_shortcut
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -111,12 +112,16 @@ def _with_slice(previous: Any, x: Tensor, values: Tensor, *args: Any) -> Tensor:
     return previous(x, values, *_clipped(x, *args))
 
 
-for _name, _kernel in [("slice_copy.Tensor", _slice), ("slice_scatter.default", _with_slice)]:
+_FROM_START = (ANY, NATURAL | NONE, NATURAL | NONE)
+for _name, _kernel, _usual in [
+    ("slice_copy.Tensor", _slice, (TENSOR, *_FROM_START)),
+    ("slice_scatter.default", _with_slice, (TENSOR, TENSOR, *_FROM_START)),
+]:
     patch(
         f"torch:ops.aten.{_name}",
         when.IMPORT_TORCH_XLA,
         "Takes a slice that reaches back past the first element",
-        how=around_xla_kernel,
+        how=with_shortcut(around_xla_kernel, _usual),
     )(_kernel)
 
 
