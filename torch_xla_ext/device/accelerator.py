@@ -13,9 +13,8 @@ import wrapt
 from torch_xla_ext.device import module, startup, when
 from torch_xla_ext.device.index import check_device
 from torch_xla_ext.patching.installers import rebind, redirect, run_once
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 
-_Original = Callable[..., Any]
 _Installer = Callable[[str, Any], None]
 
 
@@ -39,8 +38,8 @@ def _patch(target: str, why: str, parameters: str = "", how: _Installer = redire
     return patch(target, when.XLAX_JOB, why, parameters, how=install)
 
 
-def _instead(function: _Original) -> _Original:
-    def choose(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
+def _instead(function: Original) -> Original:
+    def choose(original: Original, /, *args: Any, **kwargs: Any) -> Any:
         return (function if _is_xla() else original)(*args, **kwargs)
 
     return choose
@@ -69,12 +68,12 @@ def _catch_up(_target: str = "") -> None:
     "Gives torch its own accelerator back while the default group is Gloo's",
     "pg",
 )
-def _follow_default_group(original: _Original, pg: Any) -> None:
+def _follow_default_group(original: Original, pg: Any) -> None:
     original(pg)
     _catch_up()
 
 
-_CALLS: dict[str, _Original] = {
+_CALLS: dict[str, Original] = {
     "current_device_index": module.current_device,
     "set_device_index": module.set_device,
     "device_index.__enter__": lambda context: check_device(context.idx),
@@ -104,7 +103,7 @@ def _make(theirs: type, _instance: None, args: Any, kwargs: Any) -> Any:
     return getattr(module, theirs.__name__)(**kwargs)
 
 
-def _wrap_class(target: str, make: _Original) -> None:
+def _wrap_class(target: str, make: Original) -> None:
     """The proxy still serves as a base class, and in `isinstance`."""
     wrapt.wrap_function_wrapper("torch", target.removeprefix("torch:"), make)
 
@@ -118,6 +117,6 @@ for _name in ("Stream", "Event"):
     "Ignores `pin_memory=True`, since XLA has no pinned memory",
     "self loader",
 )
-def _pin_nothing(original: _Original, iterator: Any, loader: Any) -> None:
+def _pin_nothing(original: Original, iterator: Any, loader: Any) -> None:
     original(iterator, loader)
     iterator._pin_memory = False

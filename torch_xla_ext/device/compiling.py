@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,9 @@ from torch.utils._pytree import tree_leaves
 from torch_xla_ext._compat import dynamo, xla
 from torch_xla_ext.device import when
 from torch_xla_ext.device.seeding import state_kept
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _BRIDGE = "torch_xla._dynamo.dynamo_bridge"
 _NOTES = "Notes that `torch.compile` will replay the collectives and draws that it is tracing"
 
@@ -60,7 +59,7 @@ def _fallbacks() -> collections.Counter[str]:
 @patch(
     f"{_BRIDGE}:extract_compiled_graph", when.IMPORT_TORCH_XLA, _NOTES, "xla_model", on_import=True
 )
-def _compile(original: _Original, *args: Any, **kwargs: Any) -> Any:
+def _compile(original: Original, *args: Any, **kwargs: Any) -> Any:
     with _recording():
         return original(*args, **kwargs)
 
@@ -73,7 +72,7 @@ def _compile(original: _Original, *args: Any, **kwargs: Any) -> Any:
     "xla_args",
     on_import=True,
 )
-def _record(original: _Original, xla_model: Any, *args: Any, **kwargs: Any) -> Any:
+def _record(original: Original, xla_model: Any, *args: Any, **kwargs: Any) -> Any:
     with _recording():
         xla_model.xla_args = _with_own_buffers(xla_model.xla_args)
         before = _fallbacks()
@@ -94,7 +93,7 @@ def _record(original: _Original, xla_model: Any, *args: Any, **kwargs: Any) -> A
     "The default backend hands a graph with XLA tensors to `openxla`, where inductor would fail",
     "self model_ inputs_",
 )
-def _default_backend(original: _Original, inductor: Any, graph: Any, inputs: Any) -> Any:
+def _default_backend(original: Original, inductor: Any, graph: Any, inputs: Any) -> Any:
     # A graph may make its XLA tensors itself.
     values = [inputs, [node.meta.get("example_value") for node in graph.graph.nodes]]
     if any(isinstance(x, torch.Tensor) and x.device.type == "xla" for x in tree_leaves(values)):

@@ -1,6 +1,6 @@
 """Copies between the host and the device: they broadcast, and they keep complex128 whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,11 @@ from torch_xla_ext.device.operators.dtypes import exact_tensor
 from torch_xla_ext.errors import CollectiveError
 from torch_xla_ext.patching.installers import rebind
 from torch_xla_ext.patching.kernels import first_kernel, xla_kernel
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.patching.shortcuts import ANY, NONE, TENSOR, with_shortcut
 from torch_xla_ext.schedule.failures import Failures
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _Tensors = Sequence[torch.Tensor]
 _aten = torch.ops.aten
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
@@ -73,7 +72,7 @@ def _is_conversion(tensor: Any, options: dict[str, Any]) -> bool:
     "self dtype",
     how=with_shortcut(xla_kernel, (TENSOR, ANY, ANY, NONE)),  # With no device.
 )
-def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
+def _to_copy(previous: Original, tensor: Any, **options: Any) -> Any:
     if (
         "dtype" in options
         and Failures.ever_stuck
@@ -104,7 +103,7 @@ def _to_copy(previous: _Original, tensor: Any, **options: Any) -> Any:
     how=with_shortcut(xla_kernel, (TENSOR, TENSOR)),
 )
 @patch("torch:ops.aten.copy.default", _NOW, _COPIES, "self src", how=xla_kernel)
-def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
+def _copy(previous: Original, target: Any, source: Any, *args: Any) -> Any:
     if getattr(source, "is_xla", False) and target.is_xla and torch_2_8.CALLS_REPLACED_KERNELS:
         return previous(target, source, *args)
     _aten._copy_from.default(_as_tensor(source), target)
@@ -112,7 +111,7 @@ def _copy(previous: _Original, target: Any, source: Any, *args: Any) -> Any:
 
 
 @patch("torch:ops.aten._copy_from.default", _NOW, _COPIES, "self dst", how=first_kernel)
-def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: Any) -> Any:
+def _copy_from(previous: Original, source: Any, target: torch.Tensor, *args: Any) -> Any:
     source = _as_tensor(source)
     if target.is_cpu and source.is_xla:
         return target.copy_(_download(source))
@@ -130,7 +129,7 @@ def _copy_from(previous: _Original, source: Any, target: torch.Tensor, *args: An
 @patch("torch:ops.aten._to_cpu.default", _NOW, _READS, "tensors", how=first_kernel)
 @patch("torch_xla:_XLAC._xla_get_cpu_tensors", _NOW, _READS, how=rebind)
 @opaque
-def _download_all(original: _Original, tensors: Any) -> Any:
+def _download_all(original: Original, tensors: Any) -> Any:
     on_device = [x for x in tensors if getattr(x, "is_xla", False)]
     if not on_device:
         return original(tensors)

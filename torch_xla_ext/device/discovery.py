@@ -1,7 +1,6 @@
 """The places where torch looks for a device type: meshes, and the choice of an accelerator."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -11,9 +10,7 @@ from torch_xla_ext.device import startup, when
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.options import NAME
 from torch_xla_ext.patching.installers import rebind
-from torch_xla_ext.patching.registry import patch
-
-_Original = Callable[..., Any]
+from torch_xla_ext.patching.registry import Original, patch
 
 
 def is_xlax_job() -> bool:
@@ -41,7 +38,7 @@ def _is_one_of_several_ranks() -> bool:
     "self device_type mesh",
     "_init_process_groups _coordinate_on_dim",
 )
-def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
+def _init_mesh(original: Original, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
     original(mesh, *args, **kwargs)
     if mesh.device_type != "xla":
         return
@@ -69,7 +66,7 @@ def _init_mesh(original: _Original, mesh: Any, /, *args: Any, **kwargs: Any) -> 
     'Under `xlax run`, tells a library that asks for the accelerator, as torchtitan does, "xla"',
     how=rebind,
 )
-def _available_device_type(original: _Original) -> str | None:
+def _available_device_type(original: Original) -> str | None:
     if startup.is_under_xlax_run():
         return "xla"
     found: str | None = original()

@@ -14,9 +14,8 @@ from torch import Tensor
 from torch_xla_ext._compat import tensors
 from torch_xla_ext.device import when
 from torch_xla_ext.device.startup import prepare
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 
-_Original = Callable[..., Any]
 _WHY = "Lets `map_location` name the XLA device"
 # While a file of the old format is read: its `map_location`, and the uploads with their sources.
 _old_file: contextvars.ContextVar[tuple[Any, list[tuple[Tensor, Tensor]]] | None]
@@ -51,7 +50,7 @@ def _upload(host: Tensor, device: Any) -> Tensor:
 
 @patch("torch._utils:_rebuild_tensor_v2", when.IMPORT_TORCH_XLA, _WHY, "storage")
 @patch("torch._utils:_rebuild_tensor_v3", when.IMPORT_TORCH_XLA, _WHY, "storage")
-def _rebuild(original: _Original, *args: Any, **kwargs: Any) -> Tensor:
+def _rebuild(original: Original, *args: Any, **kwargs: Any) -> Tensor:
     host = original(*args, **kwargs)
     if not (device := getattr(storage := host.untyped_storage(), "xla_device", None)):
         return host
@@ -70,7 +69,7 @@ def _rebuild(original: _Original, *args: Any, **kwargs: Any) -> Tensor:
     "data dtype device requires_grad",
 )
 def _rebuild_saved(
-    original: _Original, data: Tensor, dtype: torch.dtype, device: str, requires_grad: bool
+    original: Original, data: Tensor, dtype: torch.dtype, device: str, requires_grad: bool
 ) -> Tensor:
     """An XLA tensor is saved as a CPU tensor, whose storage `map_location` has already placed."""
     if torch.device(device).type != "xla":
@@ -87,7 +86,7 @@ def _rebuild_saved(
     "Gives XLA tensors their values, which the old format holds only after all the tensors",
     "f map_location",
 )
-def _load_old_format(original: _Original, f: Any, location: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_old_format(original: Original, f: Any, location: Any, *args: Any, **kwargs: Any) -> Any:
     uploads: list[tuple[Tensor, Tensor]] = []
     outer = _old_file.set((location, uploads))
     try:

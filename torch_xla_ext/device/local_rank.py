@@ -1,6 +1,5 @@
 """Lets `xla:LOCAL_RANK` name this process's device, which torch_xla knows only as `xla:0`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +8,10 @@ from torch_xla_ext._compat import torch_2_8
 from torch_xla_ext.device import when
 from torch_xla_ext.device.index import on_own_device, own_index
 from torch_xla_ext.patching.kernels import xla_kernel
-from torch_xla_ext.patching.registry import patch
-
-_Original = Callable[..., Any]
+from torch_xla_ext.patching.registry import Original, patch
 
 
-def _create(previous: _Original, *args: Any, **options: Any) -> Any:
+def _create(previous: Original, *args: Any, **options: Any) -> Any:
     return previous(*args, **on_own_device(options))
 
 
@@ -41,7 +38,7 @@ for _name in [
     "inputs target_device use_side_stream_for_tensor_copies",
 )
 def _move_inputs(
-    original: _Original,
+    original: Original,
     inputs: Any,
     target_device: torch.device,
     use_side_stream_for_tensor_copies: bool,

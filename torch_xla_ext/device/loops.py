@@ -13,10 +13,8 @@ from torch.optim.optimizer import (
 from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.device import when
 from torch_xla_ext.patching.installers import run_once
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
-
-_Original = Callable[..., Any]
 
 
 @patch(
@@ -24,7 +22,7 @@ _Original = Callable[..., Any]
     when.IMPORT_TORCH_XLA,  # An optimizer may be older than the job.
     "Notes the optimizer, since a step ends by itself only when all have stepped",
 )
-def _make_optimizer(original: _Original, self: Optimizer, *args: Any, **kwargs: Any) -> None:
+def _make_optimizer(original: Original, self: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     current_rank().steps.add_optimizer(self)
 
@@ -56,7 +54,7 @@ def _add_hooks(_target: str) -> None:
     "A step also ends if the scaler skips the optimizer",
     "self optimizer",
 )
-def _scaled_step(original: _Original, self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _scaled_step(original: Original, self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     _before_optimizer(optimizer)
     result = original(self, optimizer, *args, **kwargs)
     _after_optimizer(optimizer)
@@ -70,7 +68,7 @@ def _scaled_step(original: _Original, self: Any, optimizer: Any, *args: Any, **k
     names="_next_data",
 )
 @opaque
-def _next_batch(original: _Original, batches: Any) -> Any:
+def _next_batch(original: Original, batches: Any) -> Any:
     return current_rank().steps.next_batch(batches, original)
 
 
@@ -79,7 +77,7 @@ def _next_batch(original: _Original, batches: Any) -> Any:
     when.XLAX_JOB,
     "Leaves the ends of steps to `MpDeviceLoader` and `ShardedDeviceLoader`, which call this",
 )
-def _device_loader_asks(original: _Original) -> Any:
+def _device_loader_asks(original: Original) -> Any:
     current_rank().steps.leave_to_caller()
     return original()
 
@@ -96,6 +94,6 @@ def _held(make_block: Callable[[], Any]) -> Iterator[None]:
     "No step ends by itself inside its `with` block or a function that it decorates",
     "f",
 )
-def _compile(original: _Original, f: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _compile(original: Original, f: Any = None, *args: Any, **kwargs: Any) -> Any:
     made = original(f, *args, **kwargs)
     return _held(made._recreate_cm) if f is None else made

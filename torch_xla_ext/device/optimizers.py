@@ -4,19 +4,16 @@ The option stays in the groups, so a state dict moves between XLA and a GPU as i
 """
 
 import pkgutil
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.device import when
-from torch_xla_ext.patching.registry import patch
-
-_Original = Callable[..., Any]
+from torch_xla_ext.patching.registry import Original, patch
 
 
-def _gather_state(original: _Original, optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:
+def _gather_state(original: Original, optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:
     """`fused` and `map_location` put the counters on the device, and the update reads each one."""
     if not any(map(xla.holds, group["params"])):
         return original(optimizer, group, *lists)
@@ -37,11 +34,11 @@ for _name in ("Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "SGD"):
     )(_gather_state)
 
 
-_PLAIN_UPDATES: dict[str, _Original] = {}
+_PLAIN_UPDATES: dict[str, Original] = {}
 
 
 def _update(
-    original: _Original,
+    original: Original,
     params: list[Tensor],
     grads: list[Tensor],
     *states: Any,

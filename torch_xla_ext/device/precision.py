@@ -5,7 +5,6 @@ precise as TensorFloat-32. A graph gets the precision that is set when it is lau
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +13,9 @@ from torch_xla_ext._compat import _executor, torch_2_8, xla
 from torch_xla_ext._compat.tensors import float32_precisions
 from torch_xla_ext.device import when
 from torch_xla_ext.patching.installers import rebind
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _XLA_NAMES = ("default", "high", "highest")
 _TORCH_NAMES = ("medium", "high", "highest")
 
@@ -86,16 +84,16 @@ precision = _Precision()
     "Puts the precision into every graph's key, and lets it overrule torch's settings",
     how=rebind,
 )
-def _set_precision(_original: _Original, mat_mul_precision: str) -> None:
+def _set_precision(_original: Original, mat_mul_precision: str) -> None:
     precision.set_by_user(mat_mul_precision)
 
 
-def _set_flag(original: _Original, *args: Any) -> None:
+def _set_flag(original: Original, *args: Any) -> None:
     original(*args)
     precision.note_change()
 
 
-def _rebind_setter(target: str, replacement: _Original) -> None:
+def _rebind_setter(target: str, replacement: Original) -> None:
     """`torch.backends.cudnn.allow_tf32` holds the function itself."""
     rebind(target, replacement)
     if target.endswith("cudnn_allow_tf32"):

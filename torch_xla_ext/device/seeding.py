@@ -1,7 +1,7 @@
 """The places where torch_xla reads and sets the device's seed."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch_xla_ext._compat import xla
@@ -9,24 +9,23 @@ from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.device import when
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patching.installers import rebind
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.schedule.seeds import mix
 
-_Original = Callable[..., Any]
 _WHY = "Makes random numbers follow `torch.manual_seed`, wherever xlax cuts the graph"
 
 
 @patch("torch_xla:_XLAC._xla_get_rng_seed", when.IMPORT_TORCH_XLA, _WHY, how=rebind)
 @opaque
-def _get_seed(original: _Original, *args: Any, **kwargs: Any) -> Any:
+def _get_seed(original: Original, *args: Any, **kwargs: Any) -> Any:
     follower().before_use()
     return original(*args, **kwargs)
 
 
 @patch("torch_xla:_XLAC._xla_set_rng_seed", when.IMPORT_TORCH_XLA, _WHY, how=rebind)
 @opaque
-def _set_seed(original: _Original, *args: Any, **kwargs: Any) -> None:
+def _set_seed(original: Original, *args: Any, **kwargs: Any) -> None:
     follower().before_change()
     original(*args, **kwargs)
     (seeds := current_rank().seeds).note_new_base()
@@ -41,7 +40,7 @@ def _set_seed(original: _Original, *args: Any, **kwargs: Any) -> None:
     "Also seeds the random values of DTensors",
     "seed device",
 )
-def _manual_seed(original: _Original, seed: int, device: Any = None) -> None:
+def _manual_seed(original: Original, seed: int, device: Any = None) -> None:
     original(seed, device)
     seeds = current_rank().seeds
     seeds.shared = seeds.initial = int(seed)
@@ -54,7 +53,7 @@ def _manual_seed(original: _Original, seed: int, device: Any = None) -> None:
     how=rebind,
 )
 @opaque
-def _seed_of_compiled_graph(original: _Original, device: str) -> Any:
+def _seed_of_compiled_graph(original: Original, device: str) -> Any:
     follower().before_use()
     xla.set_seed(mix(xla.get_seed(device), 0), device)
     current_rank().seeds.note_new_base()

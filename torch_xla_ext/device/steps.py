@@ -1,6 +1,5 @@
 """The end of a step, and the other places where the host meets a failed or stuck device."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext._compat import xla
@@ -9,10 +8,9 @@ from torch_xla_ext.device import when
 from torch_xla_ext.device.precision import precision
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patching.installers import rebind
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _NOW = when.IMPORT_TORCH_XLA
 _REPORTS = "Raises the error of a launch that the device refused"
 
@@ -24,7 +22,7 @@ _REPORTS = "Raises the error of a launch that the device refused"
     how=rebind,
 )
 @opaque
-def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
+def _end_step(original: Original, *args: Any, **kwargs: Any) -> None:
     scheduler, seeds = (rank := current_rank()).scheduler, rank.seeds
     next_seed = rank.steps.begin_end()
     if rank.steps.is_ending:  # A seed that is set just before a batch is fetched is that batch's.
@@ -49,7 +47,7 @@ def _end_step(original: _Original, *args: Any, **kwargs: Any) -> None:
     how=rebind,
 )
 @opaque
-def _wait_for_device(original: _Original, devices: Any) -> None:
+def _wait_for_device(original: Original, devices: Any) -> None:
     (rank := current_rank()).failures.require_free_device()
     original(devices or [xla.real_device()] if rank.has_siblings else devices)
     rank.failures.raise_unreported()
@@ -63,7 +61,7 @@ def _wait_for_device(original: _Original, devices: Any) -> None:
     how=rebind,
 )
 @opaque
-def _replay(original: _Original, *args: Any) -> Any:
+def _replay(original: Original, *args: Any) -> Any:
     scheduler, failures = (rank := current_rank()).scheduler, rank.failures
     scheduler.flush_collectives()
     failures.raise_unreported()
@@ -81,7 +79,7 @@ def _replay(original: _Original, *args: Any) -> Any:
     "torch_xla:_XLAC._xla_tensors_from_aten", _NOW, "Raises `torch.OutOfMemoryError`", how=rebind
 )
 @opaque
-def _upload(original: _Original, *args: Any, **kwargs: Any) -> Any:
+def _upload(original: Original, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(*args, **kwargs)
     except RuntimeError as error:
@@ -89,6 +87,6 @@ def _upload(original: _Original, *args: Any, **kwargs: Any) -> Any:
 
 
 @patch("torch_xla:_XLAC._prepare_to_exit", _NOW, _REPORTS, how=rebind)
-def _exit(original: _Original) -> None:
+def _exit(original: Original) -> None:
     original()
     current_rank().failures.raise_unreported()

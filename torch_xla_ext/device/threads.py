@@ -16,10 +16,8 @@ from torch_xla_ext._compat import _executor, autograd, c10d, xla
 from torch_xla_ext.device import index, when
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patching.installers import rebind
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import Rank, current_rank, give_thread_a_rank
-
-_Original = Callable[..., Any]
 
 
 def run_on_each_device(function: Callable[[], None]) -> None:
@@ -59,7 +57,7 @@ def _ends_uninterrupted(running: threading.Semaphore) -> bool:
 
 
 @patch("threading:Thread.start", when.THREADS, "A thread gets the device of the one that starts it")
-def _start(original: _Original, self: Any) -> None:
+def _start(original: Original, self: Any) -> None:
     device, run = xla.default_device(), self.run
 
     def run_with_device() -> None:
@@ -96,10 +94,10 @@ _OWN_NAME = "Each device has its own name for the step that `torch_xla.compile` 
 
 
 @patch("torch_xla:_XLAC._get_current_graph_name", when.THREADS, _OWN_NAME, how=rebind)
-def _graph_name(_original: _Original | None = None) -> str:
+def _graph_name(_original: Original | None = None) -> str:
     return current_rank().part(_Step).name
 
 
 @patch("torch_xla:_XLAC._set_current_graph_name", when.THREADS, _OWN_NAME, how=rebind)
-def _set_graph_name(_original: _Original, name: str) -> None:
+def _set_graph_name(_original: Original, name: str) -> None:
     current_rank().part(_Step).name = name

@@ -10,9 +10,7 @@ from torch.utils import _pytree as pytree
 from torch_xla_ext._compat import xla
 from torch_xla_ext.device import when
 from torch_xla_ext.device.reads import READS_FIRST, require_readable
-from torch_xla_ext.patching.registry import patch
-
-_Original = Callable[..., Any]
+from torch_xla_ext.patching.registry import Original, patch
 
 
 @patch(
@@ -24,7 +22,7 @@ _Original = Callable[..., Any]
     on_import=True,
 )
 def _stage(
-    original: _Original, stager: Any, x: Any, memo: Any = None, *args: Any, **kwargs: Any
+    original: Original, stager: Any, x: Any, memo: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if not (isinstance(x, torch.Tensor) and xla.holds(x)):
         return original(stager, x, memo, *args, **kwargs)
@@ -45,7 +43,7 @@ def _stage(
     "state_dict",
     on_import=True,
 )
-def _make_buffers(original: _Original, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_buffers(original: Original, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     def on_cpu(x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, DTensor) or not xla.holds(x):
             return x

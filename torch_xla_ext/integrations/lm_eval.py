@@ -13,10 +13,9 @@ from accelerate.utils import gather_object
 
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.accelerate.state import xla_is_accelerator
-from torch_xla_ext.patching.registry import patch, supports
+from torch_xla_ext.patching.registry import Original, patch, supports
 from torch_xla_ext.utils.buckets import bucket
 
-_Original = Callable[..., Any]
 _RANKS = "Gives each rank its device and its share of the requests. lm-eval counts only GPUs"
 _SHAPES = "Pads a batch to a bucket's length, and scores its continuations on the host"
 
@@ -29,7 +28,7 @@ def _declare(name: str, why: str, parameters: str, names: str = "") -> Callable[
 
 
 @_declare("__init__", _RANKS, "self pretrained", "_create_model _rank _world_size")
-def _start(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def _start(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     if xla_is_accelerator() and str(kwargs.get("device")).startswith(("cuda", "xla")):
         kwargs["device"] = "cuda"  # The one name that it does not turn into "cpu".
     original(self, *args, **kwargs)
@@ -40,14 +39,14 @@ def _start(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 @_declare("_create_model", _RANKS, "self pretrained")
-def _create_model(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def _create_model(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     if xla_is_accelerator() and self.device.type == "cuda":
         self._device = torch_xla.device()
     original(self, *args, **kwargs)
 
 
 @_declare("all_gather", _RANKS, "self tensor")
-def _all_gather(original: _Original, self: Any, tensor: torch.Tensor) -> Any:
+def _all_gather(original: Original, self: Any, tensor: torch.Tensor) -> Any:
     if self.world_size == 1:
         return tensor
     shares = sorted(gather_object([(self.rank, torch.atleast_1d(tensor.cpu()))]))
@@ -55,7 +54,7 @@ def _all_gather(original: _Original, self: Any, tensor: torch.Tensor) -> Any:
 
 
 @_declare("gather_object", _RANKS, "self obj dst")
-def _gather_object(original: _Original, self: Any, obj: Any, dst: int = 0) -> Any:
+def _gather_object(original: Original, self: Any, obj: Any, dst: int = 0) -> Any:
     if self.world_size == 1:
         return [obj]
     shares: Any = [None] * self.world_size if self.rank == dst else None
@@ -99,7 +98,7 @@ class _Scores:
 
 @_declare("_detect_batch_size", _SHAPES, "self", "_model_call")
 @_declare("_loglikelihood_tokens", _SHAPES, "self requests", "_model_call _select_cont_toks")
-def _score(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _score(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     if self.device.type != "xla":
         return original(self, *args, **kwargs)
     on_host, scores = copy.copy(self), _Scores(self)

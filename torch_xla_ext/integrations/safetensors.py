@@ -10,10 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from torch_xla_ext._compat import xla
 from torch_xla_ext.device import when
-from torch_xla_ext.patching.registry import patch, supports
+from torch_xla_ext.patching.registry import Original, patch, supports
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _MODULE = "safetensors.torch"
 
 supports("0.8", "safetensors")
@@ -56,7 +55,7 @@ _COPIES = "Copies XLA tensors to the host, after one launch for all of them"
 
 @_declare("save", _COPIES, "tensors")
 @_declare("save_file", _COPIES, "tensors filename")
-def _save(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+def _save(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if not (isinstance(tensors, dict) and (ties := _tied_names(tensors))):
         return original(tensors, *args, **kwargs)
     current_rank().scheduler.flush([tensors[names[0]] for names in ties])
@@ -69,7 +68,7 @@ def _save(original: _Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
 @_declare(
     "_remove_duplicate_names", "Finds tied XLA tensors by their ids", "state_dict", "save_model"
 )
-def _find_duplicates(original: _Original, state_dict: dict[str, Any], **options: Any) -> Any:
+def _find_duplicates(original: Original, state_dict: dict[str, Any], **options: Any) -> Any:
     stand_ins = dict(state_dict)
     for names in _tied_names(state_dict):
         stand_ins.update(dict.fromkeys(names, torch.empty(1, device="cpu")))
@@ -81,7 +80,7 @@ def _find_duplicates(original: _Original, state_dict: dict[str, Any], **options:
     "Loads a model that is on XLA, also from a file that holds a tied weight under each name",
     "model filename strict device",
 )
-def _load_model(original: _Original, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _load_model(original: Original, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     if not (ties := _tied_names(model.state_dict())):
         return original(model, *args, **kwargs)
     call = inspect.signature(original).bind(model, *args, **kwargs)
@@ -115,7 +114,7 @@ def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     feature=f"{_MODULE}:load_file",
     concerns=lambda *args, **kwargs: any(map(_names_xla, [*args[1:], *kwargs.values()])),
 )
-def _load_file(original: _Original, filename: Any, device: Any = "cpu", **kwargs: Any) -> Any:
+def _load_file(original: Original, filename: Any, device: Any = "cpu", **kwargs: Any) -> Any:
     if not _names_xla(device):
         return original(filename, device, **kwargs)
     return {name: x.to(device) for name, x in original(filename, "cpu", **kwargs).items()}

@@ -2,7 +2,6 @@
 
 import contextvars
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +9,9 @@ import torch.nn.functional as F
 
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.accelerate.state import xla_is_accelerator
-from torch_xla_ext.patching.registry import patch, supports
+from torch_xla_ext.patching.registry import Original, patch, supports
 from torch_xla_ext.utils.buckets import bucket
 
-_Original = Callable[..., Any]
 _MODEL = "sentence_transformers.sentence_transformer.model"
 # `preprocess` calls itself to count the tokens of a prompt, and would count the padding too.
 _is_preprocessing = contextvars.ContextVar("is_preprocessing", default=False)
@@ -28,7 +26,7 @@ supports("6.3", "sentence_transformers")
     "self",
     on_import=True,
 )
-def _default_device(original: _Original, self: Any) -> Any:
+def _default_device(original: Original, self: Any) -> Any:
     is_dense = isinstance(self, sys.modules[_MODEL].SentenceTransformer)
     return "xla" if is_dense and xla_is_accelerator() else original(self)
 
@@ -40,7 +38,7 @@ def _default_device(original: _Original, self: Any) -> Any:
     "self inputs",
     on_import=True,
 )
-def _preprocess(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _preprocess(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_preprocessing.get():
         return original(self, *args, **kwargs)
     outer = _is_preprocessing.set(True)
@@ -70,7 +68,7 @@ def _preprocess(original: _Original, self: Any, *args: Any, **kwargs: Any) -> An
     "self inputs",
     on_import=True,
 )
-def _encode(original: _Original, self: Any, inputs: Any, **options: Any) -> Any:
+def _encode(original: Original, self: Any, inputs: Any, **options: Any) -> Any:
     device = torch.device(options.get("device") or self.device)
     if device.type != "xla" or options["output_value"] != "sentence_embedding":
         return original(self, inputs, **options)

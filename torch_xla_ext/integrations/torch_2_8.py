@@ -1,6 +1,5 @@
 """The patches that only torch 2.8 needs. Most refuse DTensor and FSDP2, which would go wrong."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext._compat import c10d, torch_2_8, xla
@@ -8,10 +7,9 @@ from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.device import when
 from torch_xla_ext.device.discovery import is_xlax_job
 from torch_xla_ext.integrations.c10d.functions import for_xlax_groups
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.utils import versions
 
-_Original = Callable[..., Any]
 _API = "torch.distributed.tensor._api"
 
 
@@ -32,7 +30,7 @@ def _refuse(feature: str, mesh: Any) -> None:
 
 
 @_patch(f"{_API}:DTensor.__new__", "cls local_tensor")
-def _new(original: _Original, cls: type, local_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def _new(original: Original, cls: type, local_tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if xla.holds(local_tensor):
         _refuse("DTensor", None)
     return original(cls, local_tensor, *args, **kwargs)
@@ -40,7 +38,7 @@ def _new(original: _Original, cls: type, local_tensor: Any, *args: Any, **kwargs
 
 @_patch(f"{_API}:distribute_tensor", "tensor device_mesh")
 def _distribute_tensor(
-    original: _Original, tensor: Any, device_mesh: Any = None, *args: Any, **kwargs: Any
+    original: Original, tensor: Any, device_mesh: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if device_mesh is not None or xla.holds(tensor):
         _refuse("DTensor", device_mesh)
@@ -49,7 +47,7 @@ def _distribute_tensor(
 
 @_patch(f"{_API}:distribute_module", "module device_mesh")
 def _distribute_module(
-    original: _Original, module: Any, device_mesh: Any = None, *args: Any, **kwargs: Any
+    original: Original, module: Any, device_mesh: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if device_mesh is not None:
         _refuse("DTensor", device_mesh)
@@ -57,7 +55,7 @@ def _distribute_module(
 
 
 @_patch("torch.distributed.fsdp._fully_shard._fully_shard:fully_shard", "module mesh")
-def _fully_shard(original: _Original, module: Any, **options: Any) -> Any:
+def _fully_shard(original: Original, module: Any, **options: Any) -> Any:
     _refuse("FSDP2", options.get("mesh"))
     return original(module, **options)
 

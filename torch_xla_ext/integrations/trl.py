@@ -9,9 +9,7 @@ from accelerate.utils import send_to_device
 
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.patching.installers import replaced
-from torch_xla_ext.patching.registry import patch, supports
-
-_Original = Callable[..., Any]
+from torch_xla_ext.patching.registry import Original, patch, supports
 
 supports("1.20", "trl")
 
@@ -30,7 +28,7 @@ def _declare(name: str, parameters: str, names: str) -> Callable[[Any], Any]:
     "pad_to_multiple_of",
     on_import=True,
 )
-def _configure(original: _Original, self: Any) -> None:
+def _configure(original: Original, self: Any) -> None:
     is_auto = self.pad_to_multiple_of == "auto"
     original(self)
     if is_auto and self.device.type == "xla":
@@ -50,7 +48,7 @@ class _HostAccelerator(wrapt.ObjectProxy):
 
 
 @_declare("_generate", "self prompts", "accelerator rollout_func _generate_single_turn")
-def _generate(original: _Original, self: Any, prompts: Any) -> Any:
+def _generate(original: Original, self: Any, prompts: Any) -> Any:
     if self.rollout_func is not None:  # The script's own function gets the trainer.
         return original(self, prompts)
     with replaced(self, "accelerator", _HostAccelerator(self.accelerator)):
@@ -58,7 +56,7 @@ def _generate(original: _Original, self: Any, prompts: Any) -> Any:
 
 
 @_declare("_prepare_inputs", "self generation_batch", "_generate_and_score_completions")
-def _prepare_inputs(original: _Original, self: Any, generation_batch: Any) -> Any:
+def _prepare_inputs(original: Original, self: Any, generation_batch: Any) -> Any:
     score = self._generate_and_score_completions
     on_host = lambda batch: send_to_device(score(batch), "cpu")  # noqa: E731
     with replaced(self, "_generate_and_score_completions", on_host):

@@ -19,6 +19,7 @@ from torch_xla_ext.patching import forms
 from torch_xla_ext.patching.installers import redirect
 
 F = TypeVar("F", bound=Callable[..., Any])
+Original = Callable[..., Any]  # The function that a replacement stands in for.
 
 # For each patched package, the versions against which the forms of the targets were checked.
 SUPPORTED: dict[str, str] = {}

@@ -1,7 +1,6 @@
 """Makes accelerate write from XLA the files that it writes from a GPU, and read them back."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,8 @@ from accelerate.utils import RNG_STATE_NAME, clean_state_dict_for_safetensors, l
 from torch_xla_ext._compat import xla
 from torch_xla_ext.device.reads import READS_FIRST, require_readable
 from torch_xla_ext.integrations.accelerate import fsdp, shared_seed, when
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 
-_Original = Callable[..., Any]
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
 _SAVE = "accelerate.utils.other:save"
 
@@ -29,7 +27,7 @@ _SAVE = "accelerate.utils.other:save"
     "data_ptr",
     feature=_SAVE,
 )
-def _identify(original: _Original, tensor: torch.Tensor) -> Any:
+def _identify(original: Original, tensor: torch.Tensor) -> Any:
     if not xla.holds(tensor):
         return original(tensor)
     return tensor.device, xla.tensor_id(tensor), tensor.nbytes
@@ -43,7 +41,7 @@ def _identify(original: _Original, tensor: torch.Tensor) -> Any:
     "_maybe_convert_to_cpu clean_state_dict_for_safetensors",
 )
 def _save(
-    original: _Original,
+    original: Original,
     obj: Any,
     f: Any,
     save_on_each_node: bool = False,
@@ -62,7 +60,7 @@ def _save(
     "self output_dir",
     "_models _optimizers automatic_checkpoint_naming wait_for_everyone",
 )
-def _save_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_state(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """A hook would come too late, after accelerate has deleted the oldest checkpoint."""
     if fsdp.is_on():  # As accelerate does for XLA, so that the saved seed is the next step's.
         torch_xla.sync()
@@ -74,7 +72,7 @@ def _save_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> An
 
 
 @patch(f"{_ACCELERATOR}.save_model", when.ACCELERATE, READS_FIRST, "self model save_directory")
-def _save_model(original: _Original, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_model(original: Original, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     require_readable([*model.parameters(), *model.buffers()])
     return original(self, model, *args, **kwargs)
 

@@ -4,7 +4,6 @@ The `Accelerator` then says `DistributedType.FSDP`, which selects its code for s
 checkpoints. `PartialState` still says XLA, which keeps collectives and loaders on xlax.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +11,8 @@ from accelerate import DistributedType
 from accelerate.state import AcceleratorState
 
 from torch_xla_ext.integrations.accelerate import when
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 
-_Original = Callable[..., Any]
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
 
 
@@ -22,7 +20,7 @@ def is_on() -> bool:
     return AcceleratorState._shared_state.get("fsdp_plugin") is not None
 
 
-def start_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def start_state(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     is_first = "_mixed_precision" not in self._shared_state
     original(self, *args, **kwargs)
     plugin = kwargs.get("fsdp_plugin")
@@ -58,7 +56,7 @@ _SHARDS = (
     feature=f"{_ACCELERATOR}.prepare",
     concerns=lambda *args, **kwargs: is_on(),
 )
-def _prepare(original: _Original, self: Any, *given: Any) -> Any:
+def _prepare(original: Original, self: Any, *given: Any) -> Any:
     places: dict[torch.Tensor, tuple[torch.nn.Module, str]] = {
         parameter: (module, name)
         for model in given

@@ -8,7 +8,7 @@ places: accelerate's loader runs on the script's thread, and draws on a prefetch
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,11 +29,10 @@ from torch_xla_ext.device import random
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.prefetching import PrefetchedLoader
 from torch_xla_ext.patching.installers import replaced
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.utils import trees
 
-_Original = Callable[..., Any]
 _END = object()
 _MODULE = "accelerate.data_loader"
 _PREPARE = f"{_MODULE}:prepare_data_loader"
@@ -52,7 +51,7 @@ _RELIED_ON = "Not changed, only checked: the prepared loader relies on its form"
     "XLA device_placement dispatch_batches prepare_data_loader",
 )
 def _prepare_for_accelerator(
-    original: _Original,
+    original: Original,
     self: Any,
     data_loader: Any,
     device_placement: bool | None = None,
@@ -110,7 +109,7 @@ def _as_off_xla() -> contextlib.AbstractContextManager[None]:
     return replaced(PartialState(), "distributed_type", DistributedType.MULTI_CPU)
 
 
-def _prepare_beside_siblings(prepare: _Original, dataloader: Any, **settings: Any) -> Any:
+def _prepare_beside_siblings(prepare: Original, dataloader: Any, **settings: Any) -> Any:
     """Threads share the CPU's generators, so the order comes from the seed of the rank's device."""
     rank, sampler = current_rank(), get_sampler(dataloader)
     if "torch" in (settings.get("rng_types") or ()):
@@ -134,7 +133,7 @@ def _prepare_beside_siblings(prepare: _Original, dataloader: Any, **settings: An
 
 @patch(_PREPARE, when.ACCELERATE, _WHY, "dataloader device", "XLA DataLoaderShard")
 def _prepare(
-    original: _Original, dataloader: Any, device: Any = None, *args: Any, **kwargs: Any
+    original: Original, dataloader: Any, device: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     def prepare(loader: Any, **settings: Any) -> Any:
         with _as_off_xla():
@@ -147,7 +146,7 @@ def _prepare(
 
 
 @patch(f"{_MODULE}:skip_first_batches", when.ACCELERATE, _WHY, "dataloader num_batches", "XLA")
-def _skip(original: _Original, dataloader: Any, num_batches: int = 0) -> Any:
+def _skip(original: Original, dataloader: Any, num_batches: int = 0) -> Any:
     with _as_off_xla():
         if not isinstance(dataloader, MpDeviceLoaderWrapper):
             return original(dataloader, num_batches)

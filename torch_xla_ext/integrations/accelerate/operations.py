@@ -11,11 +11,10 @@ from accelerate.utils import recursively_apply
 from torch_xla_ext._compat import xla
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.accelerate.state import alone, group
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.schedule.scheduler import Tracing
 
-_Original = Callable[..., Any]
 _MODULE = "accelerate.utils.operations"
 _WHY = "Runs in the xlax group, with the results that it has on GPUs"
 # A gather that is made of a sum sends one copy for each rank, so only small tensors take that way.
@@ -35,7 +34,7 @@ def _gathers_by_sum(part: torch.Tensor) -> bool:
 
 
 @_declare("_tpu_gather", "tensor", "xm all_gather")
-def _gather_tensors(original: _Original, tensor: Any) -> Any:
+def _gather_tensors(original: Original, tensor: Any) -> Any:
     def join(part: torch.Tensor) -> torch.Tensor:
         part = part.detach() if part.ndim else part.detach()[None]
         if alone():
@@ -53,7 +52,7 @@ def _gather_tensors(original: _Original, tensor: Any) -> Any:
 
 
 @_declare("_tpu_broadcast", "tensor src name", "mesh_reduce")
-def _broadcast(original: _Original, tensor: Any, src: int = 0, name: str = "") -> Any:
+def _broadcast(original: Original, tensor: Any, src: int = 0, name: str = "") -> Any:
     def broadcast(part: torch.Tensor) -> torch.Tensor:
         if not alone():
             dist.broadcast(part.detach(), src, group())
@@ -63,7 +62,7 @@ def _broadcast(original: _Original, tensor: Any, src: int = 0, name: str = "") -
 
 
 @_declare("reduce", "tensor reduction scale", "XLA all_reduce")
-def _reduce(original: _Original, tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
+def _reduce(original: Original, tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
     def reduce(part: torch.Tensor) -> torch.Tensor:
         total = part.clone()
         if not alone():
@@ -77,7 +76,7 @@ def _reduce(original: _Original, tensor: Any, reduction: str = "mean", scale: fl
 
 
 @_declare("gather_object", "object", "XLA NotImplementedError")
-def _gather_object(original: _Original, object: Any) -> Any:
+def _gather_object(original: Original, object: Any) -> Any:
     if alone():
         return object
     shares: list[Any] = [None] * group().size()
@@ -86,7 +85,7 @@ def _gather_object(original: _Original, object: Any) -> Any:
 
 
 @_declare("broadcast_object_list", "object_list from_process", "XLA mesh_reduce")
-def _broadcast_object_list(original: _Original, object_list: Any, from_process: int = 0) -> Any:
+def _broadcast_object_list(original: Original, object_list: Any, from_process: int = 0) -> Any:
     if not alone():
         dist.broadcast_object_list(object_list, from_process, group())
     return object_list
@@ -100,7 +99,7 @@ def _broadcast_object_list(original: _Original, object_list: Any, from_process: 
     "XLA collective_broadcast",
 )
 def _synchronize_rng_state(
-    original: _Original, rng_type: Any = None, generator: torch.Generator | None = None
+    original: Original, rng_type: Any = None, generator: torch.Generator | None = None
 ) -> None:
     kind = getattr(rng_type, "value", rng_type)
     get: Callable[[], Any]

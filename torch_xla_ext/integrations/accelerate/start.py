@@ -6,7 +6,7 @@ bfloat16. A weight of 1.0 then ignores an update of 1e-3.
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate import DistributedType
@@ -14,9 +14,8 @@ from accelerate import DistributedType
 from torch_xla_ext.device.when import THREADS
 from torch_xla_ext.integrations.accelerate import checkpoints, fsdp, when
 from torch_xla_ext.patching.installers import replaced, wrap
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 
-_Original = Callable[..., Any]
 _VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 _KEEPS = "Keeps `bf16` from making torch_xla store float32 tensors as bfloat16 on a TPU"
 
@@ -28,7 +27,7 @@ _KEEPS = "Keeps `bf16` from making torch_xla store float32 tensors as bfloat16 o
     "self mixed_precision",
     "XLA downcast_bfloat FSDP set_mixed_precision",
 )
-def _start(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def _start(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     before = {name: os.environ.get(name) for name in _VARIABLES}
     try:
         fsdp.start_state(original, self, *args, **kwargs)
@@ -43,7 +42,7 @@ def _start(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 @patch("accelerate:state.is_torch_xla_available", THREADS, _KEEPS, "check_is_tpu", how=wrap)
-def _hide_tpu(original: _Original, check_is_tpu: bool = False) -> bool:
+def _hide_tpu(original: Original, check_is_tpu: bool = False) -> bool:
     """A sibling would see the variables before they are put back."""
     return not check_is_tpu and bool(original())
 
@@ -55,7 +54,7 @@ def _hide_tpu(original: _Original, check_is_tpu: bool = False) -> bool:
     "self",
     "native_amp is_bf16_available",
 )
-def _create(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def _create(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     if hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
         when.TRAINER.install()
     original(self, *args, **kwargs)
@@ -66,7 +65,7 @@ def _create(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 @patch("accelerate.utils.environment:patch_environment", when.ACCELERATE, _KEEPS, "kwargs")
-def _for_launched_ranks(original: _Original, **variables: Any) -> Iterator[None]:
+def _for_launched_ranks(original: Original, **variables: Any) -> Iterator[None]:
     """`accelerate launch --tpu` tells its ranks of `--mixed_precision bf16` only in this way."""
     if any(variables.get(name) == "1" for name in _VARIABLES):
         variables = {name: value for name, value in variables.items() if name not in _VARIABLES}
@@ -81,7 +80,7 @@ def _for_launched_ranks(original: _Original, **variables: Any) -> Iterator[None]
     "self accelerator",
     "multi_device",
 )
-def _validate(original: _Original, self: Any, accelerator: Any) -> None:
+def _validate(original: Original, self: Any, accelerator: Any) -> None:
     kind = accelerator.distributed_type if fsdp.is_on() else DistributedType.MULTI_GPU
     with replaced(accelerator.state, "distributed_type", kind):
         original(self, accelerator)

@@ -18,10 +18,9 @@ from torch_xla_ext.integrations.accelerate import when, xla_fsdp
 from torch_xla_ext.integrations.accelerate.replicas import is_tensor_parallel, replicas
 from torch_xla_ext.integrations.accelerate.state import alone
 from torch_xla_ext.patching.installers import hook, replaced
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
 
 
@@ -54,7 +53,7 @@ def _due_now(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 @patch(f"{_ACCELERATOR}.no_sync", when.ACCELERATE, "Keeps `backward` from averaging", "self model")
-def _no_sync(original: _Original, self: Any, model: Any) -> Iterator[None]:
+def _no_sync(original: Original, self: Any, model: Any) -> Iterator[None]:
     # `accumulate` may be given anything, which accelerate then ignores.
     replicas().held.append(model if isinstance(model, torch.nn.Module) else torch.nn.Module())
     try:
@@ -70,7 +69,7 @@ def _no_sync(original: _Original, self: Any, model: Any) -> Iterator[None]:
     "self loss",
     "backward gradient_accumulation_steps",
 )
-def _backward(original: _Original, self: Any, loss: Any, **kwargs: Any) -> Any:
+def _backward(original: Original, self: Any, loss: Any, **kwargs: Any) -> Any:
     result = original(self, loss, **kwargs)
     if not alone() and (due := _due_now(_prepared_parameters(self))):
         with current_rank().scheduler.region():
@@ -84,7 +83,7 @@ def _backward(original: _Original, self: Any, loss: Any, **kwargs: Any) -> Any:
     "Says yes, so that accelerate does not average the gradients again",
     feature=f"{_ACCELERATOR}.prepare",
 )
-def _is_synced(original: _Original, self: Any) -> bool:
+def _is_synced(original: Original, self: Any) -> bool:
     return True
 
 
@@ -104,7 +103,7 @@ def _followed_by(closure: Any, action: Callable[[], None]) -> Any:
     "self closure",
     "is_xla_gradients_synced sync_gradients",
 )
-def _step(original: _Original, self: Any, closure: Any = None) -> Any:
+def _step(original: Original, self: Any, closure: Any = None) -> Any:
     if alone():
         return original(self, closure)
     parameters = _parameters_of(self) if _step_syncs() else []
@@ -162,7 +161,7 @@ def _clipping(accelerator: Any, parameters: Any) -> Iterator[list[torch.Tensor]]
     "is_xla_gradients_synced unscale_gradients _models _optimizers",
 )
 def _clip_norm(
-    original: _Original, self: Any, parameters: Any, max_norm: float, norm_type: Any = 2
+    original: Original, self: Any, parameters: Any, max_norm: float, norm_type: Any = 2
 ) -> Any:
     with _clipping(self, parameters) as listed:
         if alone() or not any(map(xla.is_fsdp_shard, listed)):
@@ -178,12 +177,12 @@ def _clip_norm(
     "self parameters clip_value",
     "clip_grad_value_",
 )
-def _clip_value(original: _Original, self: Any, parameters: Any, clip_value: float) -> Any:
+def _clip_value(original: Original, self: Any, parameters: Any, clip_value: float) -> Any:
     with _clipping(self, parameters) as listed:
         return original(self, listed, clip_value)
 
 
-def _clip_with_torch(original: _Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+def _clip_with_torch(original: Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     # One rank may call this alone for the norm, so ranks meet only if something is left to average.
     parameters = _listed(parameters)
     if not (models := replicas().owning(filter(xla.holds, parameters))):
@@ -220,7 +219,7 @@ for _target in [
     "XLA MpModelWrapper ddp_handler",
 )
 def _prepare_model(
-    original: _Original,
+    original: Original,
     self: Any,
     model: torch.nn.Module,
     device_placement: bool | None = None,

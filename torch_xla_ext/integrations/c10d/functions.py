@@ -12,9 +12,7 @@ from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.backend import object_ops
 from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.device import when
-from torch_xla_ext.patching.registry import patch
-
-_Original = Callable[..., Any]
+from torch_xla_ext.patching.registry import Original, patch
 
 
 def for_xlax_groups(name: str, why: str, ours: Callable[..., Any], **more: Any) -> None:
@@ -26,7 +24,7 @@ def for_xlax_groups(name: str, why: str, ours: Callable[..., Any], **more: Any) 
 
     @patch(f"torch.distributed.distributed_c10d:{name}", when.FIRST_GROUP, why, expected, **more)
     @opaque
-    def choose(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    def choose(original: Original, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(parameters, args, strict=False))
         arguments = defaults | given | kwargs
         group = arguments["group"] = arguments["group"] or dist.group.WORLD
@@ -58,7 +56,7 @@ for_xlax_groups("_set_pg_timeout", "torch knows only its own backends' timeouts"
     "torch_xla's `new_group` drops three arguments, so it keeps only the groups of its own backend",
     "ranks timeout backend",
 )
-def _new_group(original: _Original, *args: Any, **kwargs: Any) -> Any:
+def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     backend = (args[2] if len(args) > 2 else kwargs.get("backend")) or dist.get_backend()
     return (original if backend == "xla" else c10d.new_group)(*args, **kwargs)
 
@@ -70,5 +68,5 @@ def _new_group(original: _Original, *args: Any, **kwargs: Any) -> Any:
     needed=not torch_2_8.INSTALLED,  # There xlax has a barrier of its own.
 )
 @opaque
-def _barrier(original: _Original, *args: Any, **kwargs: Any) -> Any:
+def _barrier(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)

@@ -1,6 +1,5 @@
 """DDP and pipelines on XLA tensors."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -10,9 +9,7 @@ from torch_xla_ext.backend.process_group import ProcessGroupXlax
 from torch_xla_ext.device import when
 from torch_xla_ext.options import NAME
 from torch_xla_ext.patching.installers import wrap
-from torch_xla_ext.patching.registry import patch
-
-_Original = Callable[..., Any]
+from torch_xla_ext.patching.registry import Original, patch
 
 _WARM_UP = "torch.distributed.pipelining.stage:_PipelineStageBase._get_init_p2p_neighbors_ops"
 
@@ -26,7 +23,7 @@ _WARM_UP = "torch.distributed.pipelining.stage:_PipelineStageBase._get_init_p2p_
     on_import=True,
     feature=_WARM_UP,  # torch 2.8 has no such warm-up.
 )
-def _warm_up(original: _Original, stage: Any) -> Any:
+def _warm_up(original: Original, stage: Any) -> Any:
     return [] if dist.get_backend(stage.group) == NAME else original(stage)
 
 
@@ -36,7 +33,7 @@ def _warm_up(original: _Original, stage: Any) -> Any:
     "Takes the shapes from the parameters. torch keeps pointers to them, which an XLA step frees",
     how=wrap,
 )
-def _bucket_gradients(original: _Original, bucket: dist.GradBucket) -> Any:
+def _bucket_gradients(original: Original, bucket: dist.GradBucket) -> Any:
     if not xla.holds(buffer := bucket.buffer()):
         return original(bucket)
     gradients, start = [], 0
@@ -54,7 +51,7 @@ def _bucket_gradients(original: _Original, bucket: dist.GradBucket) -> Any:
     "self parameters",
     "process_group",
 )
-def _start_ddp(original: _Original, ddp: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+def _start_ddp(original: Original, ddp: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     is_ours = isinstance(ddp.process_group, ProcessGroupXlax) and any(map(xla.holds, parameters))
     if is_ours and not xla.functionalizes():
         raise RuntimeError(

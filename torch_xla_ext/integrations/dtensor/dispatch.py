@@ -16,10 +16,9 @@ from torch_xla_ext._compat.autograd import is_real
 from torch_xla_ext.device import when
 from torch_xla_ext.integrations.dtensor import alike, elementwise
 from torch_xla_ext.patching.installers import rebind, wrap
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _FUNCTIONALIZE = autograd.DispatchKey.Functionalize
 # Python cannot add a dispatch key, and a mode or `__torch_function__` never sees the operators that
 # C++ calls, as in a backward pass. torch reserves this key for a package that no longer exists.
@@ -103,7 +102,7 @@ _key = _Key()
     how=rebind,
 )
 def _make(
-    original: _Original, cls: Any, shape: Any, strides: Any, local: torch.Tensor, grad: bool
+    original: Original, cls: Any, shape: Any, strides: Any, local: torch.Tensor, grad: bool
 ) -> Any:
     if not (xla.holds(local) and is_real(local)):
         return original(cls, shape, strides, local, grad)
@@ -119,7 +118,7 @@ def _make(
     )
 
 
-def _new(original: _Original, dtensor: DTensor, *args: Any, **kwargs: Any) -> Any:
+def _new(original: Original, dtensor: DTensor, *args: Any, **kwargs: Any) -> Any:
     return original(dtensor._local_tensor if xla.holds(dtensor) else dtensor, *args, **kwargs)
 
 
@@ -132,7 +131,7 @@ for _name in ("new", "new_tensor"):
     )(_new)
 
 
-def _add_rule(original: _Original, rules: Any, op_overload: Any, *args: Any, **kwargs: Any) -> None:
+def _add_rule(original: Original, rules: Any, op_overload: Any, *args: Any, **kwargs: Any) -> None:
     original(rules, op_overload, *args, **kwargs)
     _key.cover(op_overload)
 
@@ -162,7 +161,7 @@ def _dtensors(args: Any, kwargs: dict[str, Any]) -> list[DTensor]:
     "Turns functionalization back on for XLA shards, which have no views without it",
     "self op_call args kwargs",
 )
-def _dispatch(original: _Original, dispatcher: Any, op_call: Any, args: Any, kwargs: Any) -> Any:
+def _dispatch(original: Original, dispatcher: Any, op_call: Any, args: Any, kwargs: Any) -> Any:
     dtensors = _dtensors(args, kwargs)
     if not dtensors or not is_real(dtensors[0]._local_tensor):
         return original(dispatcher, op_call, args, kwargs)

@@ -2,7 +2,6 @@
 
 import functools
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from torch_xla_ext._compat.autograd import is_real
 from torch_xla_ext.device import when
 from torch_xla_ext.device.discovery import is_xlax_job
 from torch_xla_ext.integrations.dtensor import alike
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 
-_Original = Callable[..., Any]
 _TENSOR = "torch.distributed.tensor"
 _NOT_SPMD = 'In an xlax job, makes DTensors. torch hands every "xla" mesh over to SPMD'
 
@@ -27,7 +25,7 @@ def _is_xla(tensor: torch.Tensor) -> bool:
 
 
 @functools.cache
-def _without_spmd(function: Any) -> _Original:
+def _without_spmd(function: Any) -> Original:
     """A copy of the function in which `device_type == "xla"` is never true.
 
     torch tests for "xla" in the middle of the function, and then moves the tensor to that same
@@ -52,7 +50,7 @@ def _is_ours(mesh: Any) -> bool:
     "xla_distribute_tensor",
 )
 def _distribute_tensor(
-    original: _Original, tensor: Any, device_mesh: Any = None, *args: Any, **kwargs: Any
+    original: Original, tensor: Any, device_mesh: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if not _is_ours(device_mesh):
         return original(tensor, device_mesh, *args, **kwargs)
@@ -72,7 +70,7 @@ def _distribute_tensor(
     "xla_distribute_module",
 )
 def _distribute_module(
-    original: _Original, module: Any, device_mesh: Any = None, *args: Any, **kwargs: Any
+    original: Original, module: Any, device_mesh: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     distribute = _without_spmd(original) if _is_ours(device_mesh) else original
     return distribute(module, device_mesh, *args, **kwargs)
@@ -85,7 +83,7 @@ def _distribute_module(
     "local_tensor current_spec target_spec",
 )
 def _redistribute(
-    original: _Original, local_tensor: Any, current_spec: Any, target_spec: Any, **kwargs: Any
+    original: Original, local_tensor: Any, current_spec: Any, target_spec: Any, **kwargs: Any
 ) -> Any:
     if _is_xla(local_tensor):
         alike.require_even(current_spec, target_spec)
@@ -99,7 +97,7 @@ def _redistribute(
     "self local_tensor mesh mesh_dim shard_index",
 )
 def _pick_shard(
-    original: _Original, shard: Shard, local_tensor: Any, mesh: Any, mesh_dim: int, shard_index: int
+    original: Original, shard: Shard, local_tensor: Any, mesh: Any, mesh_dim: int, shard_index: int
 ) -> Any:
     count = mesh.size(mesh_dim)
     if _is_xla(local_tensor) and local_tensor.shape[shard.dim] % count == 0:
@@ -114,7 +112,7 @@ def _pick_shard(
     "input gather_dim shard_dim mesh mesh_dim",
 )
 def _move_shards(
-    original: _Original, input: Any, gather_dim: int, shard_dim: int, mesh: Any, mesh_dim: int
+    original: Original, input: Any, gather_dim: int, shard_dim: int, mesh: Any, mesh_dim: int
 ) -> Any:
     if not xla.holds(input):
         return original(input, gather_dim, shard_dim, mesh, mesh_dim)
@@ -133,7 +131,7 @@ _MASKS = "Masks a sharded vocabulary on the device, where an index of booleans w
     "self tensor mesh mesh_dim",
     "offset_shape offset_dim materialize_mask",
 )
-def _own_tokens(original: _Original, partial: Any, tensor: Any, mesh: Any, mesh_dim: int) -> Any:
+def _own_tokens(original: Original, partial: Any, tensor: Any, mesh: Any, mesh_dim: int) -> Any:
     if not _is_xla(tensor):
         return original(partial, tensor, mesh, mesh_dim)
     vocabulary = partial.offset_shape[partial.offset_dim]
@@ -153,7 +151,7 @@ def _own_tokens(original: _Original, partial: Any, tensor: Any, mesh: Any, mesh_
     "self tensor",
     "data refcount",
 )
-def _apply_mask(original: _Original, buffer: Any, tensor: Any) -> None:
+def _apply_mask(original: Original, buffer: Any, tensor: Any) -> None:
     if buffer.data is None or not _is_xla(tensor):
         return original(buffer, tensor)
     mask = buffer.data

@@ -4,7 +4,7 @@ torch gives each shard an offset into one Philox stream. XLA's generator has onl
 operator takes the next of a sequence of seeds that the ranks share, and mixes in the shard's index.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,11 +12,10 @@ import torch.distributed as dist
 
 from torch_xla_ext.device import when
 from torch_xla_ext.device.random import follower
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 from torch_xla_ext.schedule.seeds import State, mix
 
-_Original = Callable[..., Any]
 _TRACKER = "torch.distributed.tensor._random:OffsetBasedRNGTracker"
 _WHY = "Gives the replicas of an XLA DTensor the same random values, and its shards different ones"
 
@@ -32,9 +31,7 @@ def _shard_number(spec: Any) -> int:
 
 
 @patch(f"{_TRACKER}.__init__", when.FIRST_GROUP, _WHY, "self device_mesh run_state_sync")
-def _start(
-    original: _Original, tracker: Any, device_mesh: Any, run_state_sync: bool = True
-) -> None:
+def _start(original: Original, tracker: Any, device_mesh: Any, run_state_sync: bool = True) -> None:
     if device_mesh.device_type != "xla":
         return original(tracker, device_mesh, run_state_sync)
     tracker._device, tracker._use_distribute_region = torch.device("xla"), True
@@ -47,7 +44,7 @@ def _start(
 
 @patch(f"{_TRACKER}._distribute_region", when.FIRST_GROUP, _WHY, "self spec generator")
 def _draw(
-    original: _Original, tracker: Any, spec: Any, generator: torch.Generator | None = None
+    original: Original, tracker: Any, spec: Any, generator: torch.Generator | None = None
 ) -> Iterator[None]:
     on_xla = spec.mesh.device_type == "xla"
     if not on_xla and tracker._device.type != "xla":

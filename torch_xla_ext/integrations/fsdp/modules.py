@@ -6,7 +6,7 @@ its own way rests on storages that can be resized, and on views that cost no mem
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,10 +22,9 @@ from torch_xla_ext.device.discovery import is_xlax_job
 from torch_xla_ext.integrations.dtensor import alike
 from torch_xla_ext.integrations.fsdp import collectives
 from torch_xla_ext.integrations.fsdp.gathered import Gathered, ViewWatch
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _UNIT, _PARAM = "_fsdp_param_group:FSDPParamGroup", "_fsdp_param:FSDPParam"
 _SHARDS = "Keeps an XLA shard as a tensor of its own. As a view it would take twice the memory"
@@ -36,11 +35,11 @@ def _patch(target: str, why: str, parameters: str = "", names: str = "") -> Any:
     return patch(f"{_FSDP}.{target}", when.FIRST_GROUP, why, parameters, names, on_import=True)
 
 
-def _on_xla(replacement: _Original) -> _Original:
+def _on_xla(replacement: Original) -> Original:
     """For a method of an object that has a `device`."""
 
     @functools.wraps(replacement)
-    def choose(original: _Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def choose(original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if owner.device.type != "xla":
             return original(owner, *args, **kwargs)
         return replacement(original, owner, *args, **kwargs)
@@ -49,7 +48,7 @@ def _on_xla(replacement: _Original) -> _Original:
 
 
 @_patch("_fsdp_init:_init_default_fully_shard_mesh", 'In an xlax job the default mesh is "xla"')
-def _default_mesh(original: _Original) -> Any:
+def _default_mesh(original: Original) -> Any:
     return init_device_mesh("xla", (dist.get_world_size(),)) if is_xlax_job() else original()
 
 
@@ -58,7 +57,7 @@ def _default_mesh(original: _Original) -> Any:
     "Moves a module's buffers to XLA. Assigning to `.data` can move only a Parameter there",
     "params buffers device",
 )
-def _move(original: _Original, params: Any, buffers: Any, device: torch.device) -> None:
+def _move(original: Original, params: Any, buffers: Any, device: torch.device) -> None:
     for buffer in buffers if device.type == "xla" else ():
         if buffer.is_cpu and not tensors.has_own_dispatch(buffer):
             moving.move(buffer, buffer.to(device))
@@ -72,7 +71,7 @@ def _move(original: _Original, params: Any, buffers: Any, device: torch.device) 
     "offload_to_cpu _sharded_param_data sharded_size padded_sharded_param_size _orig_size",
 )
 @_on_xla
-def _shard(original: _Original, fsdp_param: Any, param: torch.Tensor, *args: Any) -> None:
+def _shard(original: Original, fsdp_param: Any, param: torch.Tensor, *args: Any) -> None:
     if fsdp_param.offload_to_cpu:
         raise NotImplementedError(
             "fully_shard does not support offload_policy=CPUOffloadPolicy() on XLA. Leave it out, "
@@ -95,7 +94,7 @@ def _refuse_extensions(tensor: torch.Tensor) -> None:
 
 
 @_patch(f"{_UNIT}.__init__", "Launches the sharding of each module, which frees its whole values")
-def _start(original: _Original, unit: Any, params: list[Any], *args: Any) -> None:
+def _start(original: Original, unit: Any, params: list[Any], *args: Any) -> None:
     original(unit, params, *args)
     if unit.device.type == "xla":
         unit._all_gather_output = None
@@ -105,7 +104,7 @@ def _start(original: _Original, unit: Any, params: list[Any], *args: Any) -> Non
 
 @_patch(f"{_PARAM}.reset_sharded_param", _SHARDS, "self", "_module_info _sharding_spec")
 @_on_xla
-def _reset(original: _Original, param: Any) -> None:
+def _reset(original: Original, param: Any) -> None:
     param.sharded_param = getattr(param._module_info.module, param._module_info.param_name)
     param._sharding_spec = param.sharded_param._spec
     _refuse_extensions(param._sharded_local_tensor)
@@ -117,7 +116,7 @@ def _reset(original: _Original, param: Any) -> None:
     "self module args kwargs",
     "iter_forward_root _device",
 )
-def _move_inputs(original: _Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+def _move_inputs(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
     was_idle = state._state_ctx.iter_forward_root is None
     args, kwargs = original(state, module, args, kwargs)
     if was_idle and state._device.type == "xla" and (args or kwargs):
@@ -127,7 +126,7 @@ def _move_inputs(original: _Original, state: Any, module: Any, args: Any, kwargs
 
 @_patch(f"{_UNIT}.pre_forward", _GATHERS, "self module args kwargs", "unshard wait_for_unshard")
 @_on_xla
-def _pre_forward(original: _Original, unit: Any, module: Any, args: Any, kwargs: Any) -> Any:
+def _pre_forward(original: Original, unit: Any, module: Any, args: Any, kwargs: Any) -> Any:
     # Within one graph, nothing else keeps the compiler from gathering all modules at its start.
     if unit.is_sharded and current_rank().scheduler.traces_alike():
         inputs = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
@@ -140,7 +139,7 @@ def _pre_forward(original: _Original, unit: Any, module: Any, args: Any, kwargs:
 
 @_patch(f"{_UNIT}.post_forward", _GATHERS, "self module input output", "reshard")
 @_on_xla
-def _post_forward(original: _Original, unit: Any, *args: Any) -> Any:
+def _post_forward(original: Original, unit: Any, *args: Any) -> Any:
     current_rank().part(ViewWatch).stop(unit)
     return original(unit, *args)
 
@@ -151,20 +150,20 @@ def _post_forward(original: _Original, unit: Any, *args: Any) -> Any:
     "Sets aside the hooks with which FSDP2 on XLA sees saved views, as `torch.func` allows none",
     "error_message",
 )
-def _without_hooks(original: _Original, error_message: str) -> Iterator[None]:
+def _without_hooks(original: Original, error_message: str) -> Iterator[None]:
     with current_rank().part(ViewWatch).paused():
         yield from original(error_message)
 
 
 @_patch(f"{_UNIT}.unshard", _GATHERS, "self async_op", "foreach_all_gather")
 @_on_xla
-def _prefetch(original: _Original, unit: Any, async_op: bool = False) -> None:
+def _prefetch(original: Original, unit: Any, async_op: bool = False) -> None:
     """The device runs one program at a time, so a gather that starts early only takes memory."""
 
 
 @_patch(f"{_UNIT}.wait_for_unshard", _GATHERS, "self", "init_unsharded_param _to_unsharded")
 @_on_xla
-def _unshard(original: _Original, unit: Any) -> None:
+def _unshard(original: Original, unit: Any) -> None:
     if not unit.is_unsharded:
         _gather(unit, [])
 
@@ -189,14 +188,14 @@ def _gather(unit: Any, after: Sequence[torch.Tensor]) -> None:
 
 @_patch(f"{_PARAM}.free_unsharded_param", _GATHERS, "self", "free_storage")
 @_on_xla
-def _free(original: _Original, param: Any) -> None:
+def _free(original: Original, param: Any) -> None:
     param.xlax_gathered.free()
     param._sharded_post_forward_param_data = None
 
 
 @_patch(f"{_PARAM}.to_sharded_post_forward", _GATHERS, "self", "_sharded_post_forward_param_data")
 @_on_xla
-def _keep_part(original: _Original, param: Any) -> None:
+def _keep_part(original: Original, param: Any) -> None:
     kept = collectives.part_to_keep(param, param.xlax_gathered.base)
     param.to_sharded()
     param._sharded_post_forward_param_data = kept
@@ -211,7 +210,7 @@ def _keep_part(original: _Original, param: Any) -> None:
     "all_reduce_grads partial_reduce_output all_reduce_hook force_sum_reduction_for_comms",
     "_get_gradient_divide_factors",
 )
-def _reduce(original: _Original, *args: Any) -> Any:
+def _reduce(original: Original, *args: Any) -> Any:
     params, gradients, group, _, collective, orig_dtype, dtype, device, factor, *rest = args
     replicas, _, across_replicas, earlier, hook, only_sums = rest
     if device.type != "xla":

@@ -16,8 +16,8 @@ from torch_xla_ext.bootstrap import chips
 from torch_xla_ext.integrations.lightning import ranks, strategies
 from torch_xla_ext.integrations.lightning.packages import patch, resolve
 from torch_xla_ext.patching.installers import replaced
+from torch_xla_ext.patching.registry import Original
 
-_Original = Callable[..., Any]
 _TRAINER = "{trainer}.trainer.connectors.accelerator_connector:_AcceleratorConnector"
 _FABRIC = "{fabric}.connector:_Connector"
 
@@ -27,7 +27,7 @@ def _wants_xla(*_: Any, accelerator: Any = "auto", **__: Any) -> bool:
 
 
 def _for_both(method: str, *fields: str) -> Callable[..., Any]:
-    def declare(replacement: _Original) -> _Original:
+    def declare(replacement: Original) -> Original:
         for connector in (_TRAINER, _FABRIC):
             target, feature = f"{connector}.{method}", f"{connector}.__init__"
             patch(target, *fields, feature=feature, concerns=_wants_xla)(replacement)
@@ -84,7 +84,7 @@ def _choose_strategy(connector: Any, count: int) -> Any:
     "self",
     "_accelerator_flag _devices_flag _parallel_devices accelerator",
 )
-def _choose_devices(original: _Original, self: Any) -> None:
+def _choose_devices(original: Original, self: Any) -> None:
     if not _is_ours(self):
         return original(self)
     if xr.is_spmd():
@@ -108,7 +108,7 @@ def _choose_devices(original: _Original, self: Any) -> None:
     "self",
     "MixedPrecision",
 )
-def _choose_precision(original: _Original, self: Any) -> Any:
+def _choose_precision(original: Original, self: Any) -> Any:
     if not _is_ours(self):
         return original(self)
     flag = "_precision_input" if _is_fabric(self) else "_precision_flag"
@@ -137,7 +137,7 @@ def _choose_precision(original: _Original, self: Any) -> Any:
     "self",
     "accelerator strategy XLAAccelerator _configure_launcher",
 )
-def _finish_strategy(original: _Original, self: Any) -> None:
+def _finish_strategy(original: Original, self: Any) -> None:
     if not _is_ours(self):
         return original(self)
     is_ddp = isinstance(self.strategy, _stock(self, "strategies:DDPStrategy"))

@@ -2,17 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Callable
 from typing import Any
 
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.accelerate.state import alone
 from torch_xla_ext.integrations.transformers.barriers import Saving
 from torch_xla_ext.patching.installers import replaced, wrap
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 from torch_xla_ext.schedule.rank import current_rank
 
-_Original = Callable[..., Any]
 _TRAINER = "transformers.trainer:Trainer"
 
 
@@ -32,7 +30,7 @@ def _saving(how: str, applies: bool = True) -> contextlib.AbstractContextManager
     how=wrap,
     feature=f"{_TRAINER}.save_model",
 )
-def _is_xla(original: _Original, *args: Any, **kwargs: Any) -> bool:
+def _is_xla(original: Original, *args: Any, **kwargs: Any) -> bool:
     return not current_rank().part(Saving).as_on_gpus and original(*args, **kwargs)
 
 
@@ -44,7 +42,7 @@ def _is_xla(original: _Original, *args: Any, **kwargs: Any) -> bool:
     "is_torch_xla_available",
 )
 def _save_model(
-    original: _Original, self: Any, output_dir: str | None = None, *args: Any, **kwargs: Any
+    original: Original, self: Any, output_dir: str | None = None, *args: Any, **kwargs: Any
 ) -> None:
     if _has_dtensors(self):
         with _saving("as_on_gpus"):
@@ -59,7 +57,7 @@ def _save_model(
             original(self, output_dir, *args, **kwargs)
 
 
-def _with_optimizer_state(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def _with_optimizer_state(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     with _saving("as_on_gpus", _has_dtensors(self)):
         original(self, *args, **kwargs)
 

@@ -1,7 +1,7 @@
 """Keeps Trainer's evaluation from compiling, by leaving all that changes shape to the host."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,9 +9,8 @@ from accelerate.utils import honor_type, send_to_device
 
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.patching.installers import replaced
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 
-_Original = Callable[..., Any]
 _SEQ2SEQ = "transformers.trainer_seq2seq:Seq2SeqTrainer"
 
 
@@ -52,7 +51,7 @@ def _gather_to_host(accelerator: Any, data: Any) -> Any:
     "self dataloader",
     "gather_function gather_for_metrics",
 )
-def _evaluation_loop(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _evaluation_loop(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     accelerator = self.accelerator
     chosen = getattr(self.gather_function, "func", self.gather_function)
     # Seq2SeqTrainer chooses `gather`. A script may have a function of its own.
@@ -72,7 +71,7 @@ def _evaluation_loop(original: _Original, self: Any, *args: Any, **kwargs: Any) 
     "Joins the results on the host. On the device each longer result is a new program",
     "self tensors",
 )
-def _add_results(original: _Original, self: Any, tensors: Any) -> None:
+def _add_results(original: Original, self: Any, tensors: Any) -> None:
     original(self, send_to_device(tensors, "cpu"))
 
 
@@ -80,12 +79,12 @@ _TOKENS = "Pads and gathers generated tokens on the host, since their length var
 
 
 @patch(f"{_SEQ2SEQ}._pad_tensors_to_max_len", when.TRAINER, _TOKENS, "self tensor", on_import=True)
-def _pad(original: _Original, self: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _pad(original: Original, self: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return original(self, tensor.cpu(), *args, **kwargs).to(tensor.device)
 
 
 @patch(f"{_SEQ2SEQ}.prediction_step", when.TRAINER, _TOKENS, "self", "generate", on_import=True)
-def _predict(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _predict(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     loss, *tokens = original(self, *args, **kwargs)
     # These two hand the tokens to the script, which expects them on the device.
     is_seen = self.args.batch_eval_metrics or self.preprocess_logits_for_metrics

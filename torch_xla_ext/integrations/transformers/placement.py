@@ -1,6 +1,5 @@
 """Puts a pretrained model on this rank's device wherever transformers would choose a GPU."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +7,7 @@ import torch
 from torch_xla_ext.device.index import index_of, own_index
 from torch_xla_ext.integrations.accelerate import when
 from torch_xla_ext.integrations.accelerate.state import group, xla_is_accelerator
-from torch_xla_ext.patching.registry import patch
-
-_Original = Callable[..., Any]
+from torch_xla_ext.patching.registry import Original, patch
 
 
 def _resolve(place: Any) -> Any:
@@ -29,7 +26,7 @@ def _resolve(place: Any) -> Any:
     "model device_map max_memory",
     on_import=True,
 )
-def _device_map(original: _Original, model: Any, device_map: Any, limits: Any, *args: Any) -> Any:
+def _device_map(original: Original, model: Any, device_map: Any, limits: Any, *args: Any) -> Any:
     # The other devices of the host belong to other ranks, so there is nothing to balance.
     if isinstance(device_map, str) and limits is None and xla_is_accelerator():
         device_map = {"": "xla"}
@@ -43,12 +40,12 @@ def _device_map(original: _Original, model: Any, device_map: Any, limits: Any, *
     "Keeps offloaded weights from counting as tied to an XLA weight. The address of both is 0",
     "module execution_device",
 )
-def _offload(original: _Original, *args: Any, **kwargs: Any) -> None:
+def _offload(original: Original, *args: Any, **kwargs: Any) -> None:
     (kwargs.get("tied_params_map") or {}).pop(0, None)
     original(*args, **kwargs)
 
 
-def _in_group(original: _Original, *args: Any, **kwargs: Any) -> Any:
+def _in_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     if xla_is_accelerator():
         group()
     return original(*args, **kwargs)
@@ -68,7 +65,7 @@ for _target in [
     "model state_dict",
     on_import=True,
 )
-def _load_file(original: _Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_file(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(model, *args, **kwargs)
     if getattr(kwargs.get("device_mesh"), "device_type", None) == "xla":
         model._apply(lambda x: x.to("xla") if x.is_cpu else x)  # Later files' weights are on meta.
@@ -82,7 +79,7 @@ def _load_file(original: _Original, model: Any, *args: Any, **kwargs: Any) -> An
     "self model",
     on_import=True,
 )
-def _pipeline(original: _Original, self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+def _pipeline(original: Original, self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     asked = kwargs.get("device")
     device = _resolve(model.device if asked is None else asked)
     if str(device).startswith("xla") and getattr(model, "hf_device_map", None) is None:

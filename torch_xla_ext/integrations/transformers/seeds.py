@@ -6,15 +6,13 @@ A TrainerCallback cannot do this: it would have to run both before and after the
 """
 
 import random
-from collections.abc import Callable
 from typing import Any
 
 import torch_xla.core.xla_model as xm
 
 from torch_xla_ext.integrations.accelerate import shared_seed, when
-from torch_xla_ext.patching.registry import patch
+from torch_xla_ext.patching.registry import Original, patch
 
-_Original = Callable[..., Any]
 _TRAINER = "transformers.trainer:Trainer"
 _HANDLER = "transformers.trainer_callback:CallbackHandler"
 _NEXT = "_xlax_next_seed"  # On a Trainer's handler of callbacks, the seed of its next step.
@@ -22,14 +20,14 @@ _SEEDS = "Gives a resumed run the dropout masks that the uninterrupted run has"
 
 
 @patch(f"{_HANDLER}.on_train_begin", when.TRAINER, _SEEDS, "self", feature=f"{_TRAINER}.train")
-def _begin_run(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _begin_run(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     control = original(self, *args, **kwargs)
     setattr(self, _NEXT, xm.get_rng_state())
     return control
 
 
 @patch(f"{_HANDLER}.on_step_begin", when.TRAINER, _SEEDS, "self", feature=f"{_TRAINER}.train")
-def _begin_step(original: _Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _begin_step(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     if hasattr(self, _NEXT):
         xm.set_rng_state(getattr(self, _NEXT))
     control = original(self, *args, **kwargs)  # A callback may choose another seed.
@@ -38,7 +36,7 @@ def _begin_step(original: _Original, self: Any, *args: Any, **kwargs: Any) -> An
 
 
 @patch(f"{_TRAINER}._save_rng_state", when.TRAINER, _SEEDS, "self output_dir", "get_rng_state")
-def _save_seed(original: _Original, self: Any, output_dir: str) -> None:
+def _save_seed(original: Original, self: Any, output_dir: str) -> None:
     running = xm.get_rng_state()
     xm.set_rng_state(getattr(self.callback_handler, _NEXT, running))
     try:
@@ -49,7 +47,7 @@ def _save_seed(original: _Original, self: Any, output_dir: str) -> None:
 
 
 @patch(f"{_TRAINER}._load_rng_state", when.TRAINER, _SEEDS, "self checkpoint", "set_rng_state")
-def _load_seed(original: _Original, self: Any, checkpoint: str | None) -> None:
+def _load_seed(original: Original, self: Any, checkpoint: str | None) -> None:
     try:
         original(self, checkpoint)
     except KeyError as error:  # A checkpoint from a CPU or a GPU has no seed for XLA.
