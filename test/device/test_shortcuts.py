@@ -130,3 +130,11 @@ def test_a_norm_of_any_shape_keeps_float64(rank, world, shape):
 def test_a_norm_refuses_integers(rank, world):
     with pytest.raises(RuntimeError, match="floating point"):
         F.layer_norm(torch.ones(2, 4, dtype=torch.int64).to("xla"), [4])
+
+
+@alone
+def test_a_norm_takes_a_tensor_that_holds_another_type(rank, world):
+    x, weight = torch.arange(8.0).view(2, 4), torch.eye(4)
+    product = x.bfloat16().to("xla") @ weight.to("xla")  # torch_xla allows it, and keeps float32.
+    result = F.layer_norm(product, [4]).cpu()
+    torch.testing.assert_close(result, F.layer_norm(x.to(result.dtype), [4]))

@@ -131,6 +131,11 @@ def element_type(tensor: torch.Tensor) -> str:
     return str(held_as(tensor, "")["type"])
 
 
+@functools.cache
+def type_of(dtype: torch.dtype) -> str:
+    return element_type(torch.empty(0, dtype=dtype, device="cpu"))
+
+
 def placeholder(type: str, dims: tuple[int, ...]) -> torch.Tensor:
     """A tensor to trace with. It has no buffer, so executing anything on it crashes."""
     return _C._xla_create_placeholder_tensor({"type": type, "sizes": dims})

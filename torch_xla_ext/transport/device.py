@@ -27,15 +27,10 @@ from torch_xla_ext.transport.transfer import (
 _Run = Callable[[hlo.Program, Tensors], list[torch.Tensor]]
 
 
-@functools.cache
-def _type_of(dtype: torch.dtype) -> str:
-    return xla.element_type(torch.empty(0, dtype=dtype, device="cpu"))
-
-
 def only_all_reduces(transfer: Transfer) -> bool:
     """Whether it is the one kind of collective around which a TPU lets the ranks' graphs differ."""
     assert transfer.lowering is not None
-    type = _type_of(transfer.sources[0].dtype)
+    type = xla.type_of(transfer.sources[0].dtype)
     return hlo.only_all_reduces(transfer.lowering, type, transfer.reduce_op)
 
 
@@ -93,7 +88,7 @@ class Device:
         self._shared_root_operand = functools.lru_cache(1024)(_root_operand)
 
     def _write(self, transfer: Transfer, plan: Plan) -> _Programs:
-        type = _type_of(transfer.sources[0].dtype)
+        type = xla.type_of(transfer.sources[0].dtype)
         inputs, results, pad, unpad = shapes(transfer.sources), shapes(transfer.targets), None, None
         if not plan.even or plan.alike is False:
             sent, arrived = ((plan.width,) * len(s) for s in (transfer.send, transfer.receive))

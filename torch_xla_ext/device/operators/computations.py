@@ -74,7 +74,8 @@ def reshaped(x: Any, shape: Sequence[int]) -> Any:
 def _form(argument: Any) -> Any:
     """A float is an operand, so that one which changes compiles nothing."""
     if isinstance(argument, torch.Tensor):
-        return torch.Tensor, argument.dtype, argument.shape, xla.holds(argument)
+        held = xla.holds(argument) and xla.held_as(argument, "")["type"]
+        return torch.Tensor, argument.dtype, argument.shape, held
     if isinstance(argument, list):
         return list, *argument
     return (float,) if isinstance(argument, float) else (None, argument)
@@ -84,14 +85,13 @@ def _form(argument: Any) -> Any:
 def _build(formula: _Formula, *forms: Any) -> tuple[Any, torch.dtype, list[bool]] | None:
     """The computation, the dtype of its numbers, and which results are not None."""
     tensors = [form[1:] for form in forms if form[0] is torch.Tensor]
-    if not all(d.is_floating_point and shape.numel() and held for d, shape, held in tensors):
+    if not all(dtype.is_floating_point and shape.numel() for dtype, shape, _ in tensors):
         return None
     of_numbers = functools.reduce(torch.promote_types, [each[0] for each in tensors], torch.float32)
-    for dtype in {of_numbers, *(each[0] for each in tensors)}:  # XLA_USE_BF16 changes them.
-        if xla.element_type(torch.empty((), dtype=dtype, device="cpu")) != xb.Op.from_torch_type(
-            dtype
-        ):
-            return None
+    # XLA_USE_BF16 and some of torch_xla's operators give a tensor another type than its dtype says.
+    types = [(of_numbers, xla.type_of(of_numbers)), *((dtype, held) for dtype, _, held in tensors)]
+    if any(held != xb.Op.from_torch_type(dtype) for dtype, held in types):
+        return None
     builder, operands = xb.create_builder(formula.__name__), itertools.count()
 
     def stand_in(kind: type | None, *rest: Any) -> Any:
