@@ -11,6 +11,7 @@ import threading
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -598,6 +599,20 @@ def test_ctrl_c_reaches_both_threads(rank, world):
     with pytest.raises(KeyboardInterrupt):
         launch(main)
     assert len(list(shared_dir().glob("saved*"))) == 4
+
+
+@on_ranks(2, cores=2)
+def test_accelerate_leaves_the_siblings_environment_and_safe_globals_alone(rank, world):
+    from accelerate.utils import DistributedDataParallelKwargs, load
+
+    start()
+    sys.setswitchinterval(1e-5)
+    torch.save(np.arange(3, dtype=np.uint32), path := shared_dir() / f"array{rank}")
+    dist.barrier()
+    for _ in range(200):
+        settings = DistributedDataParallelKwargs(static_graph=True).to_kwargs()
+        assert settings == {"static_graph": True} and "PJRT_DEVICE" in os.environ
+        assert load(path).tolist() == [0, 1, 2]
 
 
 class V3(MultiCpuPlugin):

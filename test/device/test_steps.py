@@ -399,10 +399,10 @@ def test_the_bound_cuts_a_loop_into_equal_graphs_and_changes_no_draw(rank, world
             counts.append((compiles(), executions()))
         return x.cpu(), counts
 
-    whole, counts = run(16)
+    whole, counts = run(32)
     assert counts[0] == counts[-1]
     lower_the_bound()
-    cut, counts = run(16)
+    cut, counts = run(32)
     assert counts[0] != counts[-1]
     torch.testing.assert_close(cut, whole)
     _, counts = run(100)
@@ -412,15 +412,15 @@ def test_the_bound_cuts_a_loop_into_equal_graphs_and_changes_no_draw(rank, world
 @on_ranks(2)
 def test_ranks_reach_the_bound_at_different_points(rank, world):
     lower_the_bound()
-    x, before = torch.zeros(1).to("xla"), executions()
+    x, one, before = torch.zeros(1).to("xla"), torch.ones(1).to("xla"), executions()
     for _ in range(600 + 400 * rank):
-        x += 1
+        x += one  # It makes one tensor.
     assert executions() == before + 1 + rank
     with fused():
         before = executions()
         for _ in range(2):
             dist.all_reduce(x)
             for _ in range(300):
-                x += 1
+                x += one
         assert executions() == before
     same(x, [4100])

@@ -65,6 +65,11 @@ def require_one_device_per_process() -> None:
         xr.process_count() > 1 or threading.current_thread() is not threading.main_thread()
     )
     if (devices := xr.addressable_device_count()) > 1 and is_one_of_several:
+        if xr.device_type() == "CPU":
+            raise NotImplementedError(
+                f"This process drives {devices} devices of torch_xla's own CPU device, which has "
+                "no collectives. Set PJRT_DEVICE=MULTICPU."
+            )
         raise NotImplementedError(
             f"This process drives {devices} devices, as on TPU v2 and v3, and each needs a rank. "
             "`xlax run`, torchrun, Lightning and other launchers cannot start those. Use "

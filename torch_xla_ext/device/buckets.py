@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_xla_ext._compat import autograd
+from torch_xla_ext._compat.dynamo import opaque
 from torch_xla_ext.device import when
 from torch_xla_ext.patching.installers import wrap
 from torch_xla_ext.patching.registry import patch
@@ -51,6 +52,7 @@ def as_strided(
     return known.detach()
 
 
+@opaque
 def _make_buckets(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     before = _is_making_buckets.set(True)
     try:

@@ -24,7 +24,13 @@ def runs_on_xla() -> bool:
 def install() -> None:
     from torch_xla_ext.device import startup
     from torch_xla_ext.device.when import THREADS, XLAX_JOB
-    from torch_xla_ext.integrations.accelerate import loader, operations, start, training  # noqa: F401
+    from torch_xla_ext.integrations.accelerate import (  # noqa: F401
+        loader,
+        operations,
+        start,
+        threads,
+        training,
+    )
 
     startup.prepare()  # `set_seed` opens the device, and often comes before `Accelerator()`.
     XLAX_JOB.install()

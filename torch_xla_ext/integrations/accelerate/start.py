@@ -11,9 +11,8 @@ from typing import Any
 
 from accelerate import DistributedType
 
-from torch_xla_ext.device.when import THREADS
 from torch_xla_ext.integrations.accelerate import checkpoints, fsdp, when
-from torch_xla_ext.patching.installers import replaced, wrap
+from torch_xla_ext.patching.installers import replaced
 from torch_xla_ext.patching.registry import Original, patch
 
 _VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
@@ -39,12 +38,6 @@ def _start(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
                 os.environ[name] = value
     if vars(self).get("downcast_bfloat"):
         self.downcast_bfloat = False
-
-
-@patch("accelerate:state.is_torch_xla_available", THREADS, _KEEPS, "check_is_tpu", how=wrap)
-def _hide_tpu(original: Original, check_is_tpu: bool = False) -> bool:
-    """A sibling would see the variables before they are put back."""
-    return not check_is_tpu and bool(original())
 
 
 @patch(
