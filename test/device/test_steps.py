@@ -405,8 +405,8 @@ def test_the_bound_cuts_a_loop_into_equal_graphs_and_changes_no_draw(rank, world
     cut, counts = run(32)
     assert counts[0] != counts[-1]
     torch.testing.assert_close(cut, whole)
-    _, counts = run(100)
-    assert counts[50][0] == counts[-1][0] and counts[50][1] + 3 < counts[-1][1]
+    _, counts = run(250)
+    assert counts[125][0] == counts[-1][0] and counts[125][1] + 3 < counts[-1][1]
 
 
 @on_ranks(2)

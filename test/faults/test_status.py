@@ -50,6 +50,7 @@ def test_status_of_a_job_that_hangs(rank, world):
     rows = status_once(lambda rows: rows[1]["python_silent_seconds"] > 3)
     assert [(row["host"], row["pid"]) for row in rows] == [(socket.gethostname(), p) for p in pids]
     assert [row["behind"] for row in rows] == [0, 1, 1, 0, 0]
+    assert all(row["wait_share"] > 0.1 for row in rows[1:4])  # Rank 0 still waits for them.
     assert rows[0]["call"].pop("seconds") > 1
     assert rows[0]["call"] == {
         "text": "all_reduce(cpu float32[3], SUM)",

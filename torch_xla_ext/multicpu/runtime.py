@@ -64,6 +64,23 @@ def _connect_all_devices(client: Any, cluster: Cluster) -> None:
         shard.block_until_ready()
 
 
+@contextlib.contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """A thread that is started in this block does not preempt the one that wakes it.
+
+    Gloo's thread would preempt a sender that still holds the connection's lock, and then spin on
+    that lock. With no core to spare, that costs a small collective more than a third of its time.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with contextlib.ExitStack() as undo:
+        if policy == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):  # A sandbox may have no other policy.
+                os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+                undo.callback(os.sched_setscheduler, 0, policy, priority)
+        yield
+
+
+@_starting_batch_threads()
 def _start_worker(place: layout.Layout, siblings: list[Cluster]) -> Worker:
     cluster = Cluster(place, siblings) if place.processes > 1 else None
     # The worker is the device's asynchrony, so the client need not add a thread of its own.

@@ -20,7 +20,6 @@ def survey(job: dict[str, Any], stacks: Collection[int]) -> dict[str, Any]:
     _native.probe(list(asked.values()), _ANSWER_SECONDS / 10, _native.STACK)
     statuses = _native.probe(contacts, _ANSWER_SECONDS, _native.REPORT)
     found = reports(ranks, statuses)
-    shares = stragglers.shares(stragglers.waits_in(found))
     awaited: dict[str, int] = {}  # In each group, the last collective of any rank that waits.
     for rank, status in zip(ranks, statuses, strict=True):
         for group, count in found[rank]["entered"].items() if status.waiting else ():
@@ -38,11 +37,12 @@ def survey(job: dict[str, Any], stacks: Collection[int]) -> dict[str, Any]:
                 **{"rank": rank, "host": host, "pid": pid, "state": state, "behind": behind},
                 "call": report.get("call"),
                 "compiles": report.get("python", {}).get("compiles"),
-                "wait_share": shares.get(rank, 0.0),
+                "wait_share": 0.0,
                 "python_silent_seconds": report.get("python_age"),
                 "stack": None,
             }
         )
+    _add_shares(rows, stragglers.waits_in(found))
     _add_stacks(
         [row for row in rows if row["rank"] in asked and row["rank"] in found], asked, start
     )
@@ -52,6 +52,15 @@ def survey(job: dict[str, Any], stacks: Collection[int]) -> dict[str, Any]:
         "failure": verdict and Verdict.decode(verdict).cause,
         "ranks": rows,
     }
+
+
+def _add_shares(rows: Sequence[dict[str, Any]], ended: stragglers.Waits) -> None:
+    """The waits that are still going on count against the ranks that are behind or frozen."""
+    late = [row["rank"] for row in rows if row["state"] in ("behind", "frozen")]
+    seconds = sum(r["call"]["seconds"] for r in rows if r["state"] == "waiting" and r["call"])
+    shares = stragglers.shares({**ended, -1: {rank: (seconds / len(late), 1) for rank in late}})
+    for row in rows:
+        row["wait_share"] = shares.get(row["rank"], 0.0)
 
 
 def _add_stacks(rows: Sequence[dict[str, Any]], contacts: dict[int, Any], start: float) -> None:
