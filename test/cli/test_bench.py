@@ -69,7 +69,9 @@ def test_host_messages_grow_with_the_logarithm_of_the_ranks(rank, world, tmp_pat
     ("only", "limit"), [("Python calls", 30), ("small model", 1.2), ("corrections", 1.05)]
 )
 def test_one_target_is_measured_alone(only, limit, tmp_path):
-    python("-m", "torch_xla_ext.cli", "bench", "--targets", "--only", only, "--out", tmp_path)
+    flags = "--targets", "--only", only, "--out", tmp_path
+    # The strict device refuses the programs of the peer, XlaFullyShardedDataParallel.
+    python("-m", "torch_xla_ext.cli", "bench", *flags, env={"MULTICPU_STRICT": 0}, deadline=600)
     document = json.loads((tmp_path / "targets.json").read_text())
     [row] = document["rows"]
     assert document["version"] == 1 and only in row["call"] and row["limit"] == limit
