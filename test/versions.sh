@@ -18,8 +18,9 @@ declare -A image=(
 declare -A libtpu=([kaggle]=0.0.17 [colab]=0.0.21.1)
 value_tests=(
   test/backend/test_{collectives,objects,differential,random,schedule,spmd}.py
+  test/backend/test_{repeats,observers,threads}.py test/multicpu/test_multicpu_cache.py
   test/data test/device
-  test/faults/test_{out_of_memory,stuck_device}.py
+  test/faults/test_{out_of_memory,stuck_device,status,flight_record}.py
   test/integrations/test_{accelerate,accelerate_loaders,accelerate_training,trainer,generation}.py
   test/integrations/test_lightning_{trainer,fabric}.py
   test/project/test_versions.py
