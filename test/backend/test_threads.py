@@ -615,6 +615,19 @@ def test_accelerate_leaves_the_siblings_environment_and_safe_globals_alone(rank,
         assert load(path).tolist() == [0, 1, 2]
 
 
+@on_ranks(2, cores=2)
+def test_siblings_do_not_fork_at_the_same_time(rank, world):
+    events = []
+    os.register_at_fork(
+        before=lambda: (events.append("before"), time.sleep(0.2)),
+        after_in_parent=lambda: events.append("after"),
+    )
+    dist.barrier()
+    assert [batch.item() for batch in DataLoader([rank], num_workers=1)] == [rank]
+    dist.barrier()
+    assert events == ["before", "after"] * 2
+
+
 class V3(MultiCpuPlugin):
     """torch_xla's own account of a host's chips, over MULTICPU's devices."""
 

@@ -69,6 +69,20 @@ def _start(original: Original, self: Any) -> None:
     original(self)
 
 
+_forking = threading.RLock()
+
+
+@patch(
+    "multiprocessing.popen_fork:os.fork",
+    when.THREADS,
+    "Ranks take turns to fork, as for a DataLoader's workers. filelock refuses two forks at once",
+    how=rebind,
+)
+def _fork(original: Original) -> Any:
+    with _forking:
+        return original()
+
+
 class _WorldOfDevice:
     def __getattr__(self, name: str) -> Any:
         return getattr(current_rank().part(c10d.World), name)
