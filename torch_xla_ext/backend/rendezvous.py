@@ -163,6 +163,7 @@ def _share_out_chips(store: dist.Store, rank: int, size: int, timeout: float) ->
 def rendezvous(
     url: str, rank: int, size: int, timeout: datetime.timedelta
 ) -> tuple[dist.Store, int, int]:
+    current_rank().check_eager_mode()
     needs_chip = rank != -1 and size != 1 and not (chips.has_place() or xr.is_spmd())
     address = urllib.parse.urlparse(url)
     if needs_chip and address.scheme == "tcp" and address.hostname and address.port:

@@ -13,7 +13,7 @@ from typing import Any
 import torch_xla.core.xla_model as xm
 
 from torch_xla_ext._compat import _executor, autograd, c10d, xla
-from torch_xla_ext.device import index, when
+from torch_xla_ext.device import executor, index, when
 from torch_xla_ext.device.random import follower
 from torch_xla_ext.patching.installers import rebind
 from torch_xla_ext.patching.registry import Original, patch
@@ -23,6 +23,7 @@ from torch_xla_ext.schedule.rank import Rank, current_rank, give_thread_a_rank
 def run_on_each_device(function: Callable[[], None]) -> None:
     """Call it on a thread for each device of the started runtime. It must not raise."""
     devices, running = xm.get_xla_supported_devices(), threading.Semaphore(0)
+    executor.prove_keys_differ()  # Now, since it turns the process's eager mode off and on.
     xla.separate_devices(devices, _graph_name)
     index.threads_are_ranks = True
     when.THREADS.install()

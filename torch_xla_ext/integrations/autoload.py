@@ -75,17 +75,14 @@ def declare_for_groups() -> None:
 
 def create_group(settings: Any, options: Any) -> dist.ProcessGroup:
     versions.require_supported_torch()
-    from torch_xla_ext._compat import xla
     from torch_xla_ext.backend import lifecycle
     from torch_xla_ext.device import reads
     from torch_xla_ext.device.precision import precision
     from torch_xla_ext.device.topology import require_libtpu
-    from torch_xla_ext.integrations.threads import EAGER
     from torch_xla_ext.schedule.rank import current_rank
 
     require_libtpu()
-    if xla.is_eager():
-        current_rank().require_own_process(EAGER)
+    current_rank().check_eager_mode()
     declare_for_groups()
     group = lifecycle.create_group(settings, options)
     with _starting:

@@ -10,10 +10,9 @@ from typing import Any
 from torch_xla_ext.device import when
 from torch_xla_ext.patching.installers import rebind, redirect
 from torch_xla_ext.patching.registry import patch
-from torch_xla_ext.schedule.rank import current_rank
+from torch_xla_ext.schedule.rank import EAGER, current_rank
 
 _DIST, _XLAC = "torch.distributed", "torch_xla:_XLAC"
-EAGER = "torch_xla's eager mode"
 _REFUSED = {
     f"{_DIST}.device_mesh:DeviceMesh._init_process_groups": "A DeviceMesh, for DTensor or FSDP2,",
     f"{_DIST}.checkpoint.utils:_DistWrapper.__init__": "torch.distributed.checkpoint",

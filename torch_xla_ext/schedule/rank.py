@@ -19,6 +19,7 @@ from torch_xla_ext.schedule.seeds import Seeds
 from torch_xla_ext.schedule.steps import Steps
 
 T = TypeVar("T")
+EAGER = "torch_xla's eager mode"
 
 
 class Rank:
@@ -81,6 +82,11 @@ class Rank:
                 f"{feature} needs a process for each rank, but here the ranks are threads, as on "
                 "TPU v2 and v3. See docs/tpu.md for what works there, or use a v4 or later."
             )
+
+    def check_eager_mode(self) -> None:
+        """Call it before tracing a program of ours, which turns the whole process's mode off."""
+        if xla.is_eager():
+            self.require_own_process(EAGER)
 
     def _fail_refused(self, number: int, error: Exception) -> None:
         """Otherwise this rank's next collective would meet the one that its peers are still in."""
