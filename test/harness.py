@@ -381,3 +381,12 @@ def factory_index(local_rank):
 
 
 needs_dtensor = pytest.mark.skipif(not torch_2_8.HAS_DTENSOR, reason="DTensor needs torch 2.9")
+
+
+def tell(name):
+    (shared_dir() / name).touch()
+
+
+def hear(name):
+    while not (shared_dir() / name).exists():
+        time.sleep(0.01)

@@ -31,7 +31,7 @@ from torch_xla_ext.cli import catalog
 from torch_xla_ext.device import bound, launching
 from torch_xla_ext.multicpu.plugin import MultiCpuPlugin
 
-from harness import on_ranks, on_shared_ranks, own_output, python, same, shared_dir
+from harness import hear, on_ranks, on_shared_ranks, own_output, python, same, shared_dir, tell
 
 TWO_CORES = {"CPU_NUM_DEVICES": 4, "MULTICPU_DEVICES_PER_PROCESS": 2}
 threads = on_shared_ranks(4, cores=2, deadline=120)
@@ -50,15 +50,6 @@ def works(group=None):
 def gather(item):
     dist.all_gather_object(items := [None] * dist.get_world_size(), item)
     return items
-
-
-def tell(name):
-    (shared_dir() / name).touch()
-
-
-def wait_for(name):
-    while not (shared_dir() / name).exists():
-        time.sleep(0.01)
 
 
 @contextlib.contextmanager
@@ -177,7 +168,7 @@ def test_a_thread_that_waits_for_its_device_does_not_hold_up_its_sibling(rank, w
     odd = dist.new_group([1, 3])
     torch_xla.sync()
     if rank % 2:
-        wait_for(f"launched{rank - 1}")
+        hear(f"launched{rank - 1}")
         time.sleep(0.1)
         for each in WAITS.values():
             each(ones() + 1)
@@ -194,7 +185,7 @@ def test_a_thread_that_waits_for_its_devices_lock_does_not_hold_up_its_sibling(r
     """While a helper waits for the device, a launch keeps its lock. The next one waits for that."""
     even = dist.new_group([0, 2])
     if rank % 2:
-        wait_for(f"waiting{rank - 1}")
+        hear(f"waiting{rank - 1}")
     else:
         works(even)
     x, total = ones() * 3, xm.all_reduce("sum", ones())
@@ -216,16 +207,16 @@ def test_only_the_thread_in_a_compiled_step_is_taken_to_be_in_one(rank, world):
 
     def step():
         tell(f"inside{rank}")
-        wait_for("read")
+        hear("read")
 
     if rank % 2 == 0:
         return torch_xla.compile(step)()
-    wait_for(f"inside{rank - 1}")
+    hear(f"inside{rank - 1}")
     dist.all_reduce(x := ones(), group=odd)
     if rank == 1:
         same(x, [2] * 4)
         tell("read")
-    wait_for("read")
+    hear("read")
 
 
 @threads
@@ -416,7 +407,7 @@ def test_settings_of_the_whole_process_must_suit_both_threads(rank, world):
     with pytest.raises(NotImplementedError, match="eager mode needs a process for each rank"):
         dist.init_process_group("xlax")
     tell(f"refused{rank}")
-    wait_for(f"refused{1 - rank}")
+    hear(f"refused{1 - rank}")
     torch_xla.experimental.eager_mode(False)
     torch.set_float32_matmul_precision("high")
     dist.init_process_group("xlax")
@@ -462,7 +453,7 @@ def test_a_mismatch_and_a_late_thread_are_named(rank, world):
     dist.group.WORLD.set_timeout(datetime.timedelta(seconds=3))
 
     def loads_its_data():
-        wait_for("blamed")
+        hear("blamed")
 
     if rank == 1:
         return loads_its_data()
@@ -479,12 +470,12 @@ def test_a_full_device_is_the_error_of_its_own_thread(rank, world):
         torch_xla.sync()
         time.sleep(0.2)
         tell("refused")
-        wait_for("unharmed")
+        hear("unharmed")
         with pytest.raises(torch.OutOfMemoryError):
             lost.cpu()
         del lost
     elif rank == 1:
-        wait_for("refused")
+        hear("refused")
         y = ones() + 1
         torch_xla.sync()
         same(y + 1, [3] * 4)
@@ -590,9 +581,9 @@ def test_ctrl_c_reaches_both_threads(rank, world):
             dist.barrier()
             tell(f"ready{rank}")
             if rank % 2:
-                wait_for(f"ready{rank - 1}")
+                hear(f"ready{rank - 1}")
                 os.kill(os.getpid(), signal.SIGINT)
-            wait_for("never")
+            hear("never")
         finally:
             tell(f"saved{rank}")
 

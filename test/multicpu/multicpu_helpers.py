@@ -2,14 +2,12 @@
 
 import functools
 import os
-import time
 
 from torch_xla._internal import pjrt
 
 from harness import (
     on_ranks,
     run_ranks,
-    shared_dir,
 )
 
 
@@ -30,12 +28,3 @@ def replicas(world=2, **settings):
         return on_ranks(world, backend=None, by_ordinal=True, **settings)(replica)
 
     return decorate
-
-
-def tell(name):
-    (shared_dir() / name).touch()
-
-
-def hear(name):
-    while not (shared_dir() / name).exists():
-        time.sleep(0.01)

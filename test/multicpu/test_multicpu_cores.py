@@ -13,8 +13,7 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 from torch_xla.experimental import plugins
 
-from harness import on_ranks, python, run_ranks, same
-from multicpu_helpers import hear, tell
+from harness import hear, on_ranks, python, run_ranks, same, tell
 
 pytestmark = pytest.mark.quick
 

@@ -20,12 +20,14 @@ from torch_xla_ext.multicpu.runtime import abort_collectives
 
 from harness import (
     free_port,
+    hear,
     on_ranks,
     python,
     same,
     shared_dir,
+    tell,
 )
-from multicpu_helpers import alone, hear, replicas, tell
+from multicpu_helpers import alone, replicas
 
 
 @replicas()

@@ -126,7 +126,7 @@ class Scheduler:
         return bool(self._regions or xla.compiled_step_name())
 
     def tracing(self) -> Tracing:
-        if self._regions or xla.compiled_step_name():
+        if self._regions or xla.compiled_step_name():  # `_is_in_region`, less a Python call.
             return Tracing.ALIKE if self.traces_alike() else Tracing.BOUNDED
         return Tracing.UNBOUNDED if autograd.backward_pass() == -1 else Tracing.BOUNDED
 

@@ -42,7 +42,7 @@ class SerialExecutor:
     def __init__(self, name: str) -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self.thread_id: int | None = None
+        self.thread_id: int | None = None  # For callers that cannot afford a Python call.
         self.is_used = False  # Since `backlog` was last asked.
 
     def is_current_thread(self) -> bool:
